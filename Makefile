@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BENCHMARKS ?= estimators
+
+.PHONY: demo test lint bench
+
+demo: .venv/.demo
+	$(BIN)/python -m experiments.demo
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	for name in $(BENCHMARKS); do $(BIN)/python -m experiments.benchmarks.$$name || exit; done
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jrl needs Python 3.11 or newer")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: EXTRAS := torch,experiments
+.venv/.dev: EXTRAS := torch,experiments,datasets,gymnax,pettingzoo,dev
+.venv/.demo .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@

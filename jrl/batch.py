@@ -1,0 +1,67 @@
+"""The transition layout, and the one place that reconciles its shapes.
+
+A batch is a plain nested dict of arrays with TorchRL's keys:
+
+    {"observation": ..., "action": ...,
+     "next": {"observation": ..., "reward": ..., "done": ..., "terminated": ..., "truncated": ...}}
+
+`next.observation` is the true successor, also where an episode ends. `terminated` removes the
+bootstrap, and `done` (terminated or truncated) cuts the trace.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+__all__ = ["Batch", "get", "per_sample"]
+
+Batch: TypeAlias = dict[str, Any]
+Shape: TypeAlias = tuple[int, ...]
+Scalar: TypeAlias = float | jax.Array
+
+_REQUIRED: Any = object()
+
+
+def get(batch: Mapping[str, Any], key: str, default: Any = _REQUIRED) -> Any:
+    """Read a dotted key.
+
+    Raises:
+        KeyError: The key is missing and there is no default. The message lists what is there.
+
+    Example:
+        >>> get({"next": {"reward": 1.0}}, "next.reward")
+        1.0
+    """
+    node: Any = batch
+    for part in key.split("."):
+        if not isinstance(node, Mapping) or part not in node:
+            if default is not _REQUIRED:
+                return default
+            found = sorted(node) if isinstance(node, Mapping) else type(node).__name__
+            raise KeyError(f"the batch has no '{key}': looked for '{part}' in {found}")
+        node = node[part]
+    return node
+
+
+def per_sample(value: ArrayLike, shape: Shape, name: str) -> jax.Array:
+    """Bring one number per sample to `shape`, from `shape` itself or TorchRL's `[..., 1]`.
+
+    Raises:
+        ValueError: The value has any other shape. Nothing is ever broadcast.
+
+    Example:
+        >>> per_sample(jnp.zeros((4, 1)), (4,), "next.reward").shape
+        (4,)
+    """
+    value = jnp.asarray(value)
+    if value.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"'{name}' has shape {value.shape}; expected {shape} or {(*shape, 1)}")
+    return value.reshape(shape)
+
+
+def key_name(path: jax.tree_util.KeyPath) -> str:
+    """Spell a pytree path as messages do: `next.observation.pixels`."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")

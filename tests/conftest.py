@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Accelerators default to TF32 or bfloat16 products, which no parity tolerance survives.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+settings.register_profile(
+    "jrl",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("jrl")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU that JAX can use")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real datasets, which are not part of the repository."""
+    if not os.environ.get("JRL_TEST_DATA"):
+        pytest.skip("set JRL_TEST_DATA to the folder of real datasets")
+    return Path(os.environ["JRL_TEST_DATA"])
