@@ -1,0 +1,109 @@
+"""Iteration on a background thread."""
+
+import contextvars
+import queue
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+# How long closing waits for the item in progress. A source may block for ever.
+_CLOSE_SECONDS = 10.0
+
+
+def background(iterable: Iterable[T], size: int) -> "Background[T]":
+    """Iterate on a thread that starts now and stays at most `size` items ahead.
+
+    Items keep their order, and an error of the source is raised in its place among them. The
+    thread ends when the source does, and when the result is closed or dropped. It inherits the
+    caller's x64 mode, default device and matmul precision, which JAX keeps per thread.
+
+    Example:
+        >>> list(background(range(3), size=2))
+        [0, 1, 2]
+    """
+    if not isinstance(size, int) or size < 1:
+        raise ValueError(f"size must be a positive integer, not {size!r}")
+    return Background(_Producer(iter(iterable), size))
+
+
+class Background(Generic[T]):
+    """An iterator fed by a thread. `close`, or leaving its `with` block, ends the thread."""
+
+    def __init__(self, producer: "_Producer") -> None:
+        self._producer = producer
+        # The thread holds no reference to this object, so dropping it stops the thread. So does
+        # the interpreter's exit, which would abort if a thread were still inside native code.
+        self._stop = weakref.finalize(self, producer.stop)
+        producer.start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if not self._stop.alive:
+            raise StopIteration
+        item, error = self._producer.results.get()
+        if error is None:
+            self._producer.room.release()
+            return item
+        self.close()
+        try:
+            raise error
+        finally:
+            del error  # Its traceback holds this frame.
+
+    def close(self) -> None:
+        """Stop the thread once it has finished the item in progress, and drop what it fetched."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Producer(threading.Thread):
+    """Puts `(item, None)` into `results` whenever there is room, and last `(None, error)`."""
+
+    def __init__(self, source: Iterator[Any], size: int) -> None:
+        super().__init__(name="jrl-prefetch", daemon=True)
+        self.results: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self.room = threading.Semaphore(size)
+        self._source = source
+        self._stopping = False
+        self._variables = contextvars.copy_context()
+        self._settings = [
+            (setting, setting.value)
+            for setting in (jax.enable_x64, jax.default_device, jax.default_matmul_precision)
+        ]
+
+    def run(self) -> None:
+        x64, device, precision = (setting(value) for setting, value in self._settings)
+        error: BaseException = StopIteration()
+        try:
+            with x64, device, precision:
+                while self.room.acquire() and not self._stopping:
+                    self.results.put((self._variables.run(next, self._source), None))
+        except StopIteration:
+            pass
+        except BaseException as raised:
+            error = raised
+        del self._source
+        self.results.put((None, error))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.room.release()
+        if threading.current_thread() is not self:  # The garbage collector runs on any thread.
+            self.join(_CLOSE_SECONDS)
+        try:
+            while True:
+                self.results.get_nowait()
+        except queue.Empty:
+            self.results.put((None, StopIteration()))  # Wakes a reader on another thread.
