@@ -1,0 +1,104 @@
+"""JAX arrays become tensors."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from bridge import _devices
+from bridge._devices import Route
+from bridge._memory import LARGE, as_numpy, as_tensor, private_copy
+
+
+class Exporter:
+    """Converts one tree's arrays. The tensors may be read once `finish` has returned.
+
+    Attributes:
+        copied: The reason for each leaf that did not share its memory though `copy` is off.
+    """
+
+    def __init__(self, copy: bool) -> None:
+        self.copied: dict[str, str] = {}
+        self._copy = copy
+        # What torch's streams are still reading, and JAX must not reuse yet.
+        self._in_flight: dict[torch.device, list[torch.Tensor]] = {}
+
+    def tensor(
+        self, array: Any, name: str, device: torch.device | None, dtype: torch.dtype | None
+    ) -> torch.Tensor:
+        """Export `array` to `device`, by default the one it is on, and restore `dtype`."""
+        try:
+            source, shared = self._source(array, name, device)
+        except (BufferError, TypeError, jax.errors.JaxRuntimeError) as error:
+            raise TypeError(f"'{name}' ({array.dtype}) cannot cross to torch: {error}") from error
+        tensor = source
+        if dtype not in (None, source.dtype) and _kind(dtype) == _kind(source.dtype):
+            tensor = _cast(source, dtype, name)
+            self.copied.setdefault(name, f"cast to {dtype}")
+        if device is not None and device != tensor.device:
+            overlap = _devices.route(device, ()) is Route.HOST_NON_BLOCKING
+            tensor = tensor.to(device, non_blocking=overlap)
+            if overlap:
+                self._in_flight.setdefault(tensor.device, []).append(source)
+            if tensor.device != source.device:
+                self.copied.setdefault(name, "on another device")
+        if shared and self._copy and tensor is source:
+            tensor = _clone(source)
+        if source.is_cuda and tensor is not source:
+            self._in_flight.setdefault(source.device, []).append(source)
+        return tensor
+
+    def finish(self) -> None:
+        _devices.wait(self._in_flight)
+        self._in_flight.clear()
+
+    def _source(
+        self, array: Any, name: str, device: torch.device | None
+    ) -> tuple[torch.Tensor, bool]:
+        """The array as a tensor, and whether the two share memory."""
+        if isinstance(array, torch.Tensor):
+            return array, True
+        if isinstance(array, jax.Array):
+            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+                array = jax.random.key_data(array)
+            homes = array.devices()
+            gpu = _devices.same_gpu(homes)
+            if gpu is not None and (device is None or device.type == "cuda"):
+                return torch.from_dlpack(array), True  # Makes torch's stream wait for JAX's.
+            if len(homes) == 1 and next(iter(homes)).platform == "cpu":
+                return torch.from_dlpack(array.__dlpack__()), True  # Blocks until it is ready.
+            self.copied.setdefault(name, "on another device")
+        elif isinstance(array, np.ndarray):
+            if array.flags.writeable and min(array.strides, default=0) >= 0:
+                return as_tensor(array), True
+            self.copied.setdefault(name, "read-only or reversed")
+        return as_tensor(private_copy(np.asarray(array))), False
+
+
+def _clone(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.nbytes >= LARGE and tensor.is_cpu and not tensor.requires_grad:
+        return as_tensor(private_copy(as_numpy(tensor)))
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _kind(dtype: Any) -> tuple[bool, bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex, dtype is torch.bool
+
+
+def _cast(tensor: torch.Tensor, dtype: Any, name: str) -> torch.Tensor:
+    """Change to a dtype of the same kind. Floats may round; no other value may change."""
+    cast = tensor.to(dtype)
+    if dtype.itemsize > tensor.dtype.itemsize and dtype.is_signed >= tensor.dtype.is_signed:
+        return cast
+    back = cast.to(tensor.dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        lost = tensor.isfinite() & ~back.isfinite()
+    else:
+        lost = (back != tensor) | ((cast.float() < 0) != (tensor.float() < 0))
+    if lost.any():
+        raise ValueError(
+            f"'{name}' holds {tensor.cpu()[lost.cpu()][0].item()}, which does not fit {dtype}, "
+            "its dtype in `like`."
+        )
+    return cast

@@ -1,0 +1,47 @@
+"""Host memory, seen as a tensor or as a NumPy array."""
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+# XLA's CPU back end adopts a buffer that starts at a multiple of this, and copies any other.
+ALIGNMENT = 64
+# From this size on, NumPy asks for huge pages, which fill four times faster than torch's.
+LARGE = 1 << 22
+# Below this size, a second copy by XLA costs less than aligning the first.
+_SMALL = 1 << 15
+
+# NumPy has no such dtypes of its own, so they cross as integers of the same width.
+_FOREIGN = {
+    getattr(torch, name): np.dtype(getattr(jnp, name))
+    for name in ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
+}
+_FOREIGN_IN_TORCH = {dtype: torch_dtype for torch_dtype, dtype in _FOREIGN.items()}
+
+
+def as_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """View a CPU tensor through DLPack. `tensor.numpy()` would make it unresizable for good."""
+    dtype = _FOREIGN.get(tensor.dtype)
+    if dtype is None:
+        return np.from_dlpack(tensor)
+    bits = tensor.view(torch.uint8 if dtype.itemsize == 1 else torch.int16)
+    return np.from_dlpack(bits).view(dtype)
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """View a writable array."""
+    dtype = _FOREIGN_IN_TORCH.get(array.dtype)
+    if dtype is None:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype)
+
+
+def private_copy(array: np.ndarray) -> np.ndarray:
+    """Copy now, into contiguous memory that XLA can adopt."""
+    if array.nbytes < _SMALL:
+        return array.copy()
+    raw = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    copy = raw[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    np.copyto(copy, array)
+    return copy
