@@ -1,5 +1,29 @@
 """Environments from any source, behind one protocol and with one transition layout."""
 
+from jrl.envs._check import check
 from jrl.envs._env import Env
+from jrl.envs._gymnasium import from_gymnasium
+from jrl.envs._jax import from_functions, from_gymnax
+from jrl.envs._normalize import NormalizeObservation, NormalizeReward, for_evaluation, freeze
+from jrl.envs._pettingzoo import from_pettingzoo
+from jrl.envs._step_mdp import step_mdp
+from jrl.envs._transforms import ClipReward, EpisodeStatistics, FrameStack, RescaleAction, StepLimit
 
-__all__ = ["Env"]
+__all__ = [
+    "ClipReward",
+    "Env",
+    "EpisodeStatistics",
+    "FrameStack",
+    "NormalizeObservation",
+    "NormalizeReward",
+    "RescaleAction",
+    "StepLimit",
+    "check",
+    "for_evaluation",
+    "freeze",
+    "from_functions",
+    "from_gymnasium",
+    "from_gymnax",
+    "from_pettingzoo",
+    "step_mdp",
+]

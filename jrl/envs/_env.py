@@ -2,21 +2,25 @@
 
 import abc
 from collections.abc import Mapping
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import Any, Self, TypeAlias
 
 import jax
+import numpy as np
 
+from jrl import specs
 from jrl.batch import Batch
-from jrl.specs import Spec
+from jrl.specs import Box, Discrete, Spec, entries
 
 Step: TypeAlias = tuple[Any, Batch, Any]
+
+FLAG = Discrete(2, (), bool)
 
 
 class Env(abc.ABC):
     """`num_envs` copies of an environment, which step together and restart as they end.
 
-    Every array has the leading axis `[num_envs]`. A JAX env is pure: all that changes is in `state`,
+    Every array has the leading axis `[num_envs]`. A JAX env is pure: what changes is in `state`,
     a pytree, so its calls work under `jit`, `scan` and `vmap`. A host env takes the same calls and
     returns NumPy arrays, but it cannot go back: it accepts only the state that it last returned.
 
@@ -64,3 +68,78 @@ class Env(abc.ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class Adapter(Env):
+    """An env that stands between jrl and a simulator.
+
+    Attributes:
+        check: Whether every step compares the simulator's own output, before any cast, with what
+            the simulator declares.
+    """
+
+    check: bool
+
+
+def successor(observation: Any, reward: Any, terminated: Any, truncated: Any) -> Batch:
+    """Lay out the standard entries of `next`."""
+    return {
+        "observation": observation,
+        "reward": reward,
+        "terminated": terminated,
+        "truncated": truncated,
+        "done": terminated | truncated,
+    }
+
+
+def positive(value: Any, name: str) -> int:
+    """Return a count, or raise if it is not a whole number of at least 1."""
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"'{name}' must be a whole number of at least 1; got {value!r}")
+    return int(value)
+
+
+def narrowed(spec: Spec) -> Spec:
+    """Give a spec the dtypes that JAX holds: 32 bits, unless x64 is on."""
+
+    def narrow(leaf: Box | Discrete) -> Box | Discrete:
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if isinstance(leaf, Discrete):
+            return Discrete(leaf.n, leaf.shape, dtype)
+        return Box(leaf.shape, dtype, leaf.low, leaf.high)
+
+    return jax.tree.map(narrow, spec)
+
+
+def admit_actions(spec: Spec, action: Any, num_envs: int, xp: ModuleType) -> list[Any]:
+    """Check a batch of actions' form, and return its leaves, clipped to the bounds of each Box."""
+    leaves = []
+    for name, leaf, value in entries(spec, action, "action"):
+        value = xp.asarray(value)
+        if value.shape != (shape := (num_envs, *leaf.shape)):
+            raise ValueError(f"'{name}' has shape {value.shape}; expected {shape}")
+        if leaf.dtype.kind != "f" and value.dtype.kind not in "iub":
+            raise ValueError(f"'{name}' has dtype {value.dtype}; expected integers for {leaf}")
+        if isinstance(leaf, Box):
+            value = xp.minimum(xp.maximum(value, leaf.low), leaf.high)
+        leaves.append(value)
+    return leaves
+
+
+def check_action_values(spec: Spec, leaves: list[Any]) -> None:
+    """Raise if admitted actions are still invalid: NaN, or a choice that does not exist."""
+    for (name, leaf, _), value in zip(entries(spec, spec, "action"), leaves, strict=True):
+        dtype = np.int64 if isinstance(leaf, Discrete) else leaf.dtype
+        allowed = Box(leaf.shape, dtype, leaf.low, leaf.high)
+        specs.check(allowed, np.asarray(value, dtype), (len(value),), name=name)
+
+
+def check_signals(reward: Any, terminated: Any, truncated: Any) -> None:
+    """Raise unless each env gave one finite reward and two boolean flags."""
+    for value in reward:
+        array = np.asarray(value)
+        if array.shape or array.dtype.kind not in "iuf" or not np.isfinite(array):
+            raise ValueError(f"'next.reward' is {value!r}; expected one finite number")
+    for name, flags in (("next.terminated", terminated), ("next.truncated", truncated)):
+        for flag in flags:
+            specs.check(FLAG, flag, name=name)

@@ -1,0 +1,123 @@
+"""An endless iterator of batches, in step with the learner or ahead of it."""
+
+import collections
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jrl.batch import Batch
+from jrl.collectors._collect import State, run, start
+from jrl.collectors._policy import Actor, Policy, flatten
+from jrl.envs import Env
+from jrl.envs._env import positive
+
+
+class Collector:
+    """Yields batches `[steps, num_envs]` for ever, carrying on across episodes.
+
+    Assign to `policy` to replace it; one of the same structure does not recompile. To spread a
+    host env over processes, build it with `workers=`.
+
+    With `max_lag=k`, a thread collects up to k batches ahead while you learn. Batch i then comes
+    from the policy that was set when you asked for batch i - k. That does not depend on timing,
+    so the same seed gives the same batches.
+
+    Args:
+        env: Any env. The collector must be its only user.
+        policy: See `collect`. None acts at random.
+        key: Seeds the episodes and the policy. A `State` carries on from there instead.
+        steps: Each batch's length, T.
+        max_lag: How many batches collection may run ahead.
+
+    Attributes:
+        state: Where collection stood at the end of the last batch that was yielded.
+        lag: How many policies behind the last batch was: at most `max_lag`. Several assignments
+            between two batches count as one.
+
+    Example:
+        >>> from jrl.envs import from_gymnasium
+        >>> env = from_gymnasium("CartPole-v1", num_envs=4)
+        >>> with Collector(env, None, jax.random.key(0), steps=16) as collector:
+        ...     next(collector)["action"].shape
+        (16, 4)
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        policy: Policy | None,
+        key: jax.Array | State,
+        steps: int,
+        *,
+        max_lag: int = 0,
+    ) -> None:
+        self._env, self._steps = env, positive(steps, "steps")
+        self._max_lag = max_lag and positive(max_lag, "max_lag")
+        self.state = self._ahead = key if isinstance(key, State) else start(env, key)
+        self.lag = self._version = 0
+        self.policy = policy
+        self._stop = threading.Event()
+        self._thread = ThreadPoolExecutor(1, "jrl-collector")  # It starts on first use.
+        self._pending: collections.deque[tuple[int, Future]] = collections.deque()
+
+    @property
+    def policy(self) -> Policy | None:
+        """The policy of the batches that have not been started yet."""
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy | None) -> None:
+        flatten(policy, self._env)  # A bad policy fails here, where it was given.
+        self._policy, self._replaced = policy, True
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._stop.is_set():
+            raise RuntimeError("the collector is closed")
+        actor, arrays = flatten(self._policy, self._env)
+        if not self._max_lag:
+            self.state, batch = run(self._env, actor, arrays, self.state, self._steps)
+            return batch
+        self._version += self._replaced
+        self._replaced = False
+        arrays = _copy(arrays)  # The learner may donate its own while the thread is using them.
+        try:
+            while len(self._pending) <= self._max_lag:
+                self._pending.append((self._version, self._thread.submit(self._run, actor, arrays)))
+            version, future = self._pending.popleft()
+            self.state, batch = future.result()
+        except BaseException:
+            self.close()
+            raise
+        self.lag = self._version - version
+        return batch
+
+    def close(self, *, keep_env: bool = False) -> None:
+        """Stop collecting, and close the env with its workers unless `keep_env`."""
+        self._stop.set()
+        try:
+            self._thread.shutdown(cancel_futures=True)
+        finally:
+            self._pending.clear()
+            if not keep_env:
+                self._env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, actor: Actor, arrays: list[Any]) -> tuple[State, Batch]:
+        self._ahead, batch = run(self._env, actor, arrays, self._ahead, self._steps, self._stop)
+        return self._ahead, batch
+
+
+@jax.jit
+def _copy(arrays: list[Any]) -> list[jax.Array]:
+    return [jnp.copy(array) for array in arrays]

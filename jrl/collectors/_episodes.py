@@ -1,0 +1,52 @@
+"""Episode returns and lengths, across consecutive batches."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jrl.batch import Batch, get, per_sample
+from jrl.envs._transform import raw_reward
+from jrl.envs._transforms import count_step
+
+
+def track_episodes(running: Any, batch: Batch) -> tuple[tuple[jax.Array, jax.Array], Batch]:
+    """Follow each env's episodes through a batch `[T, N]`. It is pure, and works under `jit`.
+
+    Returns sum the env's own rewards, before any clipping or normalisation.
+
+    Args:
+        running: The `(return, length)` so far of each env's open episode, each `[N]`, as the last
+            call returned it. None if the batch starts at a reset.
+        batch: Needs `next.reward` and `next.done`.
+
+    Returns:
+        `running` for the following batch, and a dict of arrays `[T, N]`: `done`, and the
+        `episode_return` and `episode_length` so far, which are totals where `done` is true.
+
+    Example:
+        >>> batch = {"next": {"reward": jnp.ones((2, 1)), "done": jnp.array([[True], [False]])}}
+        >>> running, episodes = track_episodes(None, batch)
+        >>> running, episodes = track_episodes(running, batch)
+        >>> episodes["episode_return"][episodes["done"]]
+        Array([2.], dtype=float32)
+    """
+    get(batch, "next.reward")  # Raises if it is missing.
+    return _track(running, raw_reward(batch["next"]), get(batch, "next.done"))
+
+
+@jax.jit
+def _track(running: Any, reward: jax.Array, done: jax.Array) -> tuple[Any, Batch]:
+    if reward.ndim < 2:
+        raise ValueError(f"'next.reward' has shape {reward.shape}; expected [T, N]")
+    shape = reward.shape[:2]
+    reward = per_sample(reward, shape, "next.reward")
+    done = per_sample(done, shape, "next.done").astype(bool)
+    total, length = (jnp.zeros(shape[1]), jnp.zeros(shape[1])) if running is None else running
+    dtype = jnp.result_type(total, reward, jnp.float32)
+    running = (
+        per_sample(total, shape[1:], "running return").astype(dtype),
+        per_sample(length, shape[1:], "running length").astype(jnp.int32),
+    )
+    running, totals = jax.lax.scan(lambda c, x: count_step(c, *x, jnp), running, (reward, done))
+    return running, totals | {"done": done}

@@ -1,0 +1,120 @@
+"""Gymnasium envs, from an id, a factory or a `VectorEnv`."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from jrl.batch import Batch
+from jrl.envs._env import Env, positive, successor
+from jrl.envs._group import Group
+from jrl.envs._host import HostEnv
+from jrl.envs._vector import Vector
+from jrl.envs._workers import Workers
+
+
+def from_gymnasium(
+    env: str | Callable[..., gymnasium.Env] | VectorEnv,
+    num_envs: int | None = None,
+    *,
+    workers: int = 0,
+    check: bool = False,
+    **kwargs: Any,
+) -> Env:
+    """Make a host env from Gymnasium.
+
+    Discrete values count from 0, whatever the space's `start`. 64-bit data narrows to 32 bits,
+    unless x64 is on; a value that does not fit raises.
+
+    Args:
+        env: A registered id, a function that builds one env, or a `VectorEnv` in any autoreset
+            mode. Closing the result closes the `VectorEnv`.
+        num_envs: How many copies to build; 1 by default. A `VectorEnv` brings its own number.
+        workers: How many processes share the copies. With 0 they step in this one.
+        check: Compare what the env returns with its spaces on every step, before any cast.
+        **kwargs: Passed to `gymnasium.make`, or to the factory.
+
+    Example:
+        >>> with from_gymnasium("CartPole-v1", num_envs=8) as env:
+        ...     env.action_spec, env.observation_spec.shape
+        (Discrete(2, (), int32), (4,))
+    """
+    if isinstance(env, VectorEnv):
+        if workers or kwargs or num_envs not in (None, env.num_envs):
+            raise ValueError(
+                f"{env} is already built, with {env.num_envs} envs. To choose num_envs, workers "
+                "or the env's options, pass an id or a factory."
+            )
+        return _GymnasiumEnv(_adopt(env), env.num_envs, check)
+    num_envs = positive(1 if num_envs is None else num_envs, "num_envs")
+    if workers and positive(workers, "workers") > num_envs:
+        raise ValueError(f"{workers} workers need at least as many envs; num_envs is {num_envs}")
+    if isinstance(env, str):
+        make = functools.partial(gymnasium.make, env, **kwargs)
+        if workers:  # A new process has not seen this one's registrations, so it gets the spec.
+            with make() as example:
+                make = functools.partial(gymnasium.make, example.spec or env)
+    elif callable(env):
+        make = functools.partial(env, **kwargs)
+    else:
+        raise TypeError(
+            f"expected an id, a factory or a VectorEnv; got {env!r}. "
+            "For a single env, pass a function that builds it."
+        )
+    engine = Workers(make, num_envs, workers) if workers else Group(make, num_envs)
+    return _GymnasiumEnv(engine, num_envs, check)
+
+
+def _adopt(env: VectorEnv) -> Vector | Group:
+    vector = Vector(env)
+    if vector.resets_singly or vector.mode == AutoresetMode.SAME_STEP:
+        return vector
+    problem = f"{env} cannot reset one env at a time, so it would report steps that never happened"
+    # Gymnasium's own array-valued envs, such as `make_vec("CartPole-v1")`, have exact twins.
+    spec = env.spec
+    if env is env.unwrapped and spec and str(spec.vector_entry_point).startswith("gymnasium."):
+        options = {k: v for k, v in spec.kwargs.items() if k not in _VECTOR_OPTIONS}
+        if getattr(env, "max_episode_steps", None):
+            options["max_episode_steps"] = env.max_episode_steps  # type: ignore[attr-defined]
+        warnings.warn(
+            f"{problem}. jrl steps {env.num_envs} new copies of '{spec.id}' instead; attributes "
+            "that you set on the env do not carry over. Pass the id to avoid this warning.",
+            stacklevel=3,
+        )
+        env.close()
+        return Group(functools.partial(gymnasium.make, spec.id, **options), env.num_envs)
+    raise ValueError(
+        f"{problem}. Build it with autoreset_mode=SAME_STEP, or pass an id or a factory."
+    )
+
+
+_VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
+
+
+class _GymnasiumEnv(HostEnv):
+    def __init__(self, engine: Group | Workers | Vector, num_envs: int, check: bool) -> None:
+        self._engine, self._layout = engine, engine.layout
+        self.num_envs, self.check = num_envs, check
+        self.observation_spec = self._layout.observation.spec
+        self.action_spec = self._layout.action.spec
+        self.extras_spec = self._layout.extras.spec
+
+    def _reset(self, seed: int) -> Any:
+        return self._layout.observation.tree(self._engine.reset(seed, self.check))
+
+    def _step(self, actions: list[np.ndarray], truncate: np.ndarray | None) -> tuple[Batch, Any]:
+        outcome, tree = (
+            self._engine.step(actions, truncate, self.check),
+            self._layout.observation.tree,
+        )
+        next_ = successor(tree(outcome.successor), *outcome[:3])
+        if outcome.extras:
+            next_ |= self._layout.extras.tree(outcome.extras)
+        return next_, tree(outcome.observation)
+
+    def _close(self) -> None:
+        self._engine.close()

@@ -1,0 +1,87 @@
+"""What all envs that step on the host share: seeding, action checks and a guard on the state."""
+
+import abc
+from typing import Any
+
+import jax
+import numpy as np
+
+from jrl.batch import Batch
+from jrl.envs._env import Adapter, Step, admit_actions, check_action_values
+
+
+class HostEnv(Adapter):
+    """An adapter for a simulator that keeps its own state.
+
+    The state that it hands out only counts calls. That is enough to notice a caller who goes on
+    after someone else has reset or stepped the env, and who would record false transitions.
+    """
+
+    jittable = False
+    _calls = 0
+    _closed = False
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        if isinstance(key, jax.core.Tracer):
+            raise TypeError("a host env cannot run inside jit, scan or vmap; only a JAX env can")
+        self._take_turn()
+        return self._calls, self._reset(int(jax.random.bits(key, dtype=np.uint32)) >> 2)
+
+    def step(self, state: Any, action: Any, truncate: Any = None) -> Step:
+        if state != self._calls and not self._closed:
+            raise RuntimeError(
+                "this state is out of date: the env has been reset or stepped since, and a host "
+                "env cannot go back. Start again, or give each collector an env of its own."
+            )
+        actions = admit_actions(self.action_spec, action, self.num_envs, np)
+        if self.check:
+            check_action_values(self.action_spec, actions)
+        if truncate is not None:
+            truncate = np.asarray(truncate, bool)
+            if truncate.shape != (self.num_envs,):
+                raise ValueError(
+                    f"'truncate' has shape {truncate.shape}; expected {(self.num_envs,)}"
+                )
+        self._take_turn()
+        return self._calls, *self._step(actions, truncate)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._close()
+
+    def _take_turn(self) -> None:
+        if self._closed:
+            raise RuntimeError("the env is closed")
+        self._calls += 1
+
+    @abc.abstractmethod
+    def _reset(self, seed: int) -> Any:
+        """Start every episode, and return the observation."""
+
+    @abc.abstractmethod
+    def _step(self, actions: list[np.ndarray], truncate: np.ndarray | None) -> tuple[Batch, Any]:
+        """Step on the action's leaves. Return `next` and the observation, in private memory."""
+
+    @abc.abstractmethod
+    def _close(self) -> None:
+        """Release the simulator."""
+
+
+def cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    """Change dtype, or raise if more is lost than a float's rounding."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"'{name}' has dtype {array.dtype}; expected {dtype}")
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+    if dtype.kind == "f" and not np.count_nonzero(np.isinf(result)):
+        return result
+    lost = np.isinf(result) & np.isfinite(array) if dtype.kind == "f" else result != array
+    if np.count_nonzero(lost):
+        raise ValueError(
+            f"'{name}' holds {array[lost][0]}, which does not fit {dtype} "
+            f"(it came as {array.dtype})"
+        )
+    return result

@@ -1,0 +1,222 @@
+"""Envs that step inside `jit`: a pair of pure functions, or gymnax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jrl import specs
+from jrl._extras import require
+from jrl.envs._env import (
+    Adapter,
+    Env,
+    Step,
+    admit_actions,
+    check_action_values,
+    check_signals,
+    narrowed,
+    positive,
+    successor,
+)
+from jrl.specs import Box, Discrete, Spec
+
+
+def from_functions(
+    reset: Callable[[jax.Array], tuple[Any, Any]],
+    step: Callable[[Any, Any, jax.Array], tuple[Any, Any, Any, Any, Any]],
+    observation_spec: Spec,
+    action_spec: Spec,
+    num_envs: int = 1,
+    *,
+    check: bool = False,
+) -> Env:
+    """Make a JAX env from two pure functions that describe one copy. jrl batches and restarts it.
+
+    Args:
+        reset: `key -> (state, observation)`. The state is any pytree of arrays.
+        step: `(state, action, key) -> (state, observation, reward, terminated, truncated)`.
+        observation_spec: One observation.
+        action_spec: One action.
+        num_envs: How many copies step together.
+        check: Compare what the functions return with the specs on every step, before any cast.
+
+    Example:
+        >>> def reset(key):
+        ...     x = jax.random.normal(key)
+        ...     return x, x
+        >>> def step(x, action, key):
+        ...     x = x + action
+        ...     return x, x, -jnp.abs(x), jnp.abs(x) < 0.1, False
+        >>> env = from_functions(reset, step, Box(), Box(low=-1, high=1), num_envs=4)
+        >>> state, observation = env.reset(jax.random.key(0))
+        >>> state, next_, observation = env.step(state, -observation)
+        >>> next_["reward"].shape
+        (4,)
+    """
+
+    def advance(state: Any, action: Any, key: jax.Array, truncate: Any) -> _Advance:
+        step_key, reset_key = jax.random.split(key)
+        state, final, reward, terminated, truncated = step(state, action, step_key)
+        done = jnp.logical_or(terminated, truncated)
+        done = done if truncate is None else done | truncate
+        state, observation = _select(done, reset(reset_key), (state, final))
+        return _Advance(state, observation, final, reward, terminated, truncated)
+
+    return _JaxEnv(reset, advance, observation_spec, action_spec, num_envs, check)
+
+
+def from_gymnax(
+    env: Any, num_envs: int = 1, *, params: Any = None, check: bool = False, **kwargs: Any
+) -> Env:
+    """Make a JAX env from gymnax.
+
+    Args:
+        env: A gymnax id, or a gymnax env with any of its wrappers.
+        num_envs: How many copies step together.
+        params: The env's parameters; by default its `default_params`.
+        check: Compare what the env returns with its spaces on every step, before any cast.
+        **kwargs: Passed to `gymnax.make`.
+
+    Example:
+        >>> from_gymnax("Pendulum-v1", num_envs=8).action_spec
+        Box((1,), float32, low=-2.0, high=2.0)
+    """
+    if isinstance(env, str):
+        env, _ = require("gymnax", "gymnax").make(env, **kwargs)
+    elif kwargs:
+        raise ValueError(f"{sorted(kwargs)} can only be given with an id: the env is already built")
+    params = env.default_params if params is None else params
+
+    def reset(key: jax.Array) -> tuple[Any, Any]:
+        observation, state = env.reset(key, params)
+        return state, observation
+
+    def advance(state: Any, action: Any, key: jax.Array, truncate: Any) -> _Advance:
+        observation, state, reward, terminated, truncated, info = env.step(
+            key, state, action, params
+        )
+        if truncate is not None:  # gymnax restarts only the episodes that it ends itself.
+            cut = truncate & ~jnp.logical_or(terminated, truncated)
+            fresh = reset(jax.random.fold_in(key, 2))
+            state, observation = _select(cut, fresh, (state, observation))
+        final = info["final_observation"]
+        return _Advance(state, observation, final, reward, terminated, truncated)
+
+    observation_spec = _gymnax_spec(env.observation_space(params), "observation")
+    action_spec = _gymnax_spec(env.action_space(params), "action")
+    return _JaxEnv(reset, advance, observation_spec, action_spec, num_envs, check)
+
+
+def _gymnax_spec(space: Any, name: str) -> Spec:
+    spaces = require("gymnax.environments.spaces", "gymnax")
+    if isinstance(space, spaces.Discrete):
+        return Discrete(space.n, (), space.dtype)
+    if isinstance(space, spaces.Box):
+        return Box(space.shape, space.dtype, space.low, space.high)
+    if isinstance(space, spaces.Dict):
+        return {key: _gymnax_spec(part, f"{name}.{key}") for key, part in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_gymnax_spec(part, f"{name}.{i}") for i, part in enumerate(space.spaces))
+    raise TypeError(f"'{name}' has the space {space!r}; expected Box, Discrete, Dict or Tuple")
+
+
+class _Advance(NamedTuple):
+    """One copy's step and any restart, as the simulator typed it."""
+
+    state: Any
+    observation: Any
+    final: Any
+    reward: Any
+    terminated: Any
+    truncated: Any
+
+
+class JaxState(NamedTuple):
+    """The state of every copy, and the key of the steps to come."""
+
+    copies: Any
+    key: jax.Array
+
+
+class _JaxEnv(Adapter):
+    jittable = True
+
+    def __init__(
+        self,
+        reset: Callable[..., Any],
+        advance: Callable[..., _Advance],
+        observation_spec: Spec,
+        action_spec: Spec,
+        num_envs: int,
+        check: bool,
+    ) -> None:
+        specs.entries(observation_spec, observation_spec, "observation")  # Raises on a bad spec.
+        specs.entries(action_spec, action_spec, "action")
+        self.observation_spec, self.action_spec = narrowed((observation_spec, action_spec))
+        self.num_envs, self.check = positive(num_envs, "num_envs"), check
+        self._reset, self._advance = jax.jit(jax.vmap(reset)), jax.jit(jax.vmap(advance))
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        keys = jax.random.split(key, self.num_envs + 1)
+        copies, observation = self._reset(keys[1:])
+        return JaxState(_strong(copies), keys[0]), self._admit(observation, "observation")
+
+    def step(self, state: Any, action: Any, truncate: Any = None) -> Step:
+        actions = admit_actions(self.action_spec, action, self.num_envs, jnp)
+        self._inspect(functools.partial(check_action_values, self.action_spec), actions)
+        leaves, structure = jax.tree.flatten(self.action_spec)
+        action = structure.unflatten(
+            a.astype(s.dtype) for a, s in zip(actions, leaves, strict=True)
+        )
+        keys = jax.random.split(state.key, self.num_envs + 1)
+        out = self._advance(state.copies, action, keys[1:], truncate)
+        self._inspect(check_signals, out.reward, out.terminated, out.truncated)
+        reward = self._per_env(out.reward, float, "next.reward")
+        terminated = self._per_env(out.terminated, bool, "next.terminated")
+        truncated = self._per_env(out.truncated, bool, "next.truncated")
+        truncated = truncated if truncate is None else truncated | truncate
+        final = self._admit(out.final, "next.observation")
+        observation = self._admit(out.observation, "observation")
+        state = JaxState(_strong(out.state), keys[0])
+        return state, successor(final, reward, terminated, truncated), observation
+
+    def _admit(self, observation: Any, name: str) -> Any:
+        spec, batch_shape = self.observation_spec, (self.num_envs,)
+        check = functools.partial(specs.check, spec, batch_shape=batch_shape, name=name)
+        if self.check:
+            check(observation)  # Shapes and dtypes fail while tracing, with a plain error.
+        self._inspect(check, observation)
+        leaves = []
+        for key, leaf, value in specs.entries(spec, observation, name):
+            if value.shape[1:] != leaf.shape:
+                raise ValueError(f"'{key}' has shape {value.shape[1:]}; expected {leaf.shape}")
+            leaves.append(value.astype(leaf.dtype))
+        return jax.tree.structure(spec).unflatten(_strong(leaves))
+
+    def _per_env(self, value: jax.Array, dtype: type, name: str) -> jax.Array:
+        if value.size != self.num_envs:
+            raise ValueError(f"'{name}' has shape {value.shape[1:]}; expected ()")
+        return value.reshape(self.num_envs).astype(jax.dtypes.canonicalize_dtype(dtype))
+
+    def _inspect(self, check: Callable[..., None], *values: Any) -> None:
+        """In checking mode, run a check on the numbers: now, or once the program runs."""
+        if not self.check:
+            return
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+            jax.debug.callback(lambda *v: check(*jax.tree.map(np.asarray, v)), *values)
+        else:
+            check(*jax.device_get(values))
+
+
+def _select(flag: jax.Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(flag.reshape(()), a, b), chosen, other)
+
+
+def _strong(tree: Any) -> Any:
+    """Drop weak types, which would compile a loop once after `reset` and again after `step`."""
+    return jax.tree.map(
+        lambda x: jax.lax.convert_element_type(x, x.dtype) if jax.typeof(x).weak_type else x, tree
+    )

@@ -1,0 +1,108 @@
+"""The skeleton of a transform: an env around an env, written once for NumPy and JAX."""
+
+import dataclasses
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jrl.batch import Batch
+from jrl.envs._env import Env, Step
+from jrl.specs import Box
+
+
+class Layer(NamedTuple):
+    """A transform's state, beside that of the env inside it."""
+
+    inner: Any
+    own: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Transform(Env):
+    """An env that changes another's actions, observations, rewards or endings.
+
+    Transforms with equal settings around the same env are equal, so they share compiled code.
+    """
+
+    env: Env
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.env, Env):
+            raise TypeError(f"{type(self).__name__} wraps a jrl.envs.Env; got {self.env!r}")
+        names = ("num_envs", "observation_spec", "action_spec", "extras_spec", "jittable")
+        vars(self).update({name: getattr(self.env, name) for name in names})
+        vars(self).update(self._changed_specs())
+
+    def reset(self, key: jax.Array) -> tuple[Any, Any]:
+        return restart(self, key, None)
+
+    def step(self, state: Any, action: Any, truncate: Any = None) -> Step:
+        action, truncate = self._before(state.own, action, truncate)
+        inner, next_, observation = self.env.step(state.inner, action, truncate)
+        own, next_, observation = self._after(state.own, next_, observation)
+        return Layer(inner, own), next_, observation
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _changed_specs(self) -> dict[str, Any]:
+        """Check the settings, and return the specs that differ from the inner env's."""
+        return {}
+
+    def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
+        """Return the first state and observation. `earlier` is None, or a state to go on from."""
+        return (), observation
+
+    def _before(self, own: Any, action: Any, truncate: Any) -> tuple[Any, Any]:
+        return action, truncate
+
+    def _after(self, own: Any, next_: Batch, observation: Any) -> Step:
+        return own, next_, observation
+
+    @property
+    def _xp(self) -> ModuleType:
+        return jnp if self.jittable else np
+
+    def _zeros(self, dtype: Any) -> Any:
+        return self._xp.zeros(self.num_envs, jax.dtypes.canonicalize_dtype(dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardTransform(Transform):
+    """Changes rewards for the learner. The env's own stay in `next["raw_reward"]`."""
+
+    def _changed_specs(self) -> dict[str, Any]:
+        return {"extras_spec": {**self.env.extras_spec, "raw_reward": reward_spec()}}
+
+    def _with_reward(self, next_: Batch, reward: Any) -> Batch:
+        return next_ | {"reward": reward, "raw_reward": raw_reward(next_)}
+
+
+def reward_spec() -> Box:
+    """One reward, or a sum of them."""
+    return Box((), jax.dtypes.canonicalize_dtype(float))
+
+
+def raw_reward(next_: Batch) -> Any:
+    """The reward before any clipping or normalisation."""
+    return next_.get("raw_reward", next_["reward"])
+
+
+def restart(env: Env, key: jax.Array, earlier: Any) -> tuple[Any, Any]:
+    """Reset an env. Its normalisers go on from the state `earlier`, unless that is None."""
+    if not isinstance(env, Transform):
+        return env.reset(key)
+    inner, observation = restart(env.env, key, None if earlier is None else earlier.inner)
+    own, observation = env._start(observation, None if earlier is None else earlier.own)
+    return Layer(inner, own), observation
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """Yield an env and each one inside it, outermost first, through users' wrappers too."""
+    yield env
+    if isinstance(inner := getattr(env, "env", None), Env):
+        yield from layers(inner)

@@ -1,0 +1,167 @@
+"""Transforms of endings, actions, frames and episode counts."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jrl.batch import Batch
+from jrl.envs._env import Step, positive
+from jrl.envs._transform import RewardTransform, Transform, raw_reward, reward_spec
+from jrl.specs import Box, Discrete, entries
+
+
+@dataclasses.dataclass(frozen=True)
+class StepLimit(Transform):
+    """Truncate each episode after `steps` steps. TorchRL: `StepCounter(max_steps)`."""
+
+    steps: int
+
+    def _changed_specs(self) -> dict[str, Any]:
+        positive(self.steps, "steps")
+        return {}
+
+    def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
+        return self._zeros(np.int32), observation
+
+    def _before(self, own: Any, action: Any, truncate: Any) -> tuple[Any, Any]:
+        last = own >= self.steps - 1
+        return action, last if truncate is None else last | truncate
+
+    def _after(self, own: Any, next_: Batch, observation: Any) -> Step:
+        return self._xp.where(next_["done"], 0, own + 1), next_, observation
+
+
+@dataclasses.dataclass(frozen=True)
+class ClipReward(RewardTransform):
+    """Clip rewards to `[low, high]`. The env's own stay in `next["raw_reward"]`."""
+
+    low: float = -1.0
+    high: float = 1.0
+
+    def _changed_specs(self) -> dict[str, Any]:
+        if not self.low <= self.high:
+            raise ValueError(f"ClipReward needs low <= high; got {self.low} and {self.high}")
+        return super()._changed_specs()
+
+    def _after(self, own: Any, next_: Batch, observation: Any) -> Step:
+        reward = next_["reward"].clip(float(self.low), float(self.high))
+        return own, self._with_reward(next_, reward), observation
+
+
+@dataclasses.dataclass(frozen=True)
+class RescaleAction(Transform):
+    """Take continuous actions in `[low, high]`, and map them linearly onto the env's bounds.
+
+    Discrete parts of the action pass unchanged. The batch records the policy's action.
+    """
+
+    low: float = -1.0
+    high: float = 1.0
+
+    def _changed_specs(self) -> dict[str, Any]:
+        if not -np.inf < self.low < self.high < np.inf:
+            raise ValueError(f"RescaleAction needs finite low < high; got {self.low}, {self.high}")
+        spec = self.env.action_spec
+        boxes = [(name, leaf) for name, leaf, _ in entries(spec, spec, "action") if is_real(leaf)]
+        if not boxes:
+            raise ValueError(f"RescaleAction needs a continuous action; the env's is {spec}")
+        for name, leaf in boxes:
+            if not np.isfinite([leaf.low, leaf.high]).all():
+                raise ValueError(f"RescaleAction needs finite bounds; '{name}' is {leaf}")
+
+        def rescaled(leaf: Box | Discrete) -> Box | Discrete:
+            return Box(leaf.shape, leaf.dtype, self.low, self.high) if is_real(leaf) else leaf
+
+        return {"action_spec": jax.tree.map(rescaled, spec)}
+
+    def _before(self, own: Any, action: Any, truncate: Any) -> tuple[Any, Any]:
+        spec, leaves = self.env.action_spec, []
+        for name, leaf, value in entries(spec, action, "action"):
+            if is_real(leaf):
+                value = self._xp.asarray(value)
+                if value.shape != (shape := (self.num_envs, *leaf.shape)):
+                    raise ValueError(f"'{name}' has shape {value.shape}; expected {shape}")
+                fraction = (value - self.low) / (self.high - self.low)
+                value = leaf.low + fraction * (leaf.high - leaf.low)
+            leaves.append(value)
+        return jax.tree.structure(spec).unflatten(leaves), truncate
+
+
+@dataclasses.dataclass(frozen=True)
+class FrameStack(Transform):
+    """Observe the last `frames` observations, on a new last axis, oldest first.
+
+    An episode starts with its first observation in every place, so frames never cross episodes.
+    Each leaf of a nested observation is stacked, and keeps its dtype.
+    """
+
+    frames: int
+
+    def _changed_specs(self) -> dict[str, Any]:
+        positive(self.frames, "frames")
+
+        def stacked(leaf: Box | Discrete) -> Box | Discrete:
+            shape = (*leaf.shape, self.frames)
+            if isinstance(leaf, Discrete):
+                return Discrete(np.expand_dims(leaf.n, -1), shape, leaf.dtype)
+            return Box(shape, leaf.dtype, leaf.low[..., None], leaf.high[..., None])
+
+        return {"observation_spec": jax.tree.map(stacked, self.env.observation_spec)}
+
+    def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
+        stack = jax.tree.map(lambda x: self._xp.stack([x] * self.frames, -1), observation)
+        return stack, stack
+
+    def _after(self, own: Any, next_: Batch, observation: Any) -> Step:
+        xp, done = self._xp, next_["done"]
+
+        def push(stack: Any, frame: Any) -> Any:
+            if self.jittable:
+                return xp.concatenate([stack[..., 1:], frame[..., None]], -1)
+            # NumPy is slow along a short last axis, so shift all of memory by one place instead.
+            pushed = np.empty(stack.shape, stack.dtype)
+            pushed.reshape(-1)[:-1] = stack.reshape(-1)[1:]
+            pushed[..., -1] = frame
+            return pushed
+
+        def restart(stack: Any, frame: Any) -> Any:
+            return xp.where(done.reshape(-1, *[1] * frame.ndim), frame[..., None], stack)
+
+        own = pushed = jax.tree.map(push, own, next_["observation"])
+        if self.jittable or done.any():
+            own = jax.tree.map(restart, pushed, observation)
+        return own, next_ | {"observation": pushed}, own
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodeStatistics(Transform):
+    """Add `next["episode_return"]` and `next["episode_length"]`, this step included.
+
+    Where `next["done"]` is true they are the episode's totals. Returns sum the env's own rewards,
+    before any clipping or normalisation. TorchRL: `RewardSum` and `StepCounter`.
+    """
+
+    def _changed_specs(self) -> dict[str, Any]:
+        totals = {"episode_return": reward_spec(), "episode_length": Box((), np.int32, low=0)}
+        return {"extras_spec": {**self.env.extras_spec, **totals}}
+
+    def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
+        return (self._zeros(float), self._zeros(np.int32)), observation
+
+    def _after(self, own: Any, next_: Batch, observation: Any) -> Step:
+        own, totals = count_step(own, raw_reward(next_), next_["done"], self._xp)
+        return own, next_ | totals, observation
+
+
+def count_step(running: Any, reward: Any, done: Any, xp: Any) -> tuple[Any, Batch]:
+    """Add a step to the running `(return, length)`. Give those to carry on with, and the totals."""
+    total, length = running[0] + reward, running[1] + 1
+    running = xp.where(done, 0, total), xp.where(done, 0, length)
+    return running, {"episode_return": total, "episode_length": length}
+
+
+def is_real(leaf: Box | Discrete) -> bool:
+    """Whether a spec's leaf holds floats."""
+    return leaf.dtype.kind == "f"

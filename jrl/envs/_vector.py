@@ -1,0 +1,107 @@
+"""A user's Gymnasium `VectorEnv`, in any autoreset mode, behind a `Group`'s calls.
+
+A next-step env would spend the step after an ending on its reset, and report a transition that
+never happened. So, like an env with autoreset disabled, it is reset at once through `reset_mask`.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from jrl.envs._group import Layout, Outcome, replace_rows, signals
+
+_PROBE_STEPS = 20
+
+
+class Vector:
+    """Steps a `VectorEnv`, and recovers the first and final observation of each episode."""
+
+    def __init__(self, env: VectorEnv) -> None:
+        self.env = env
+        self.layout = Layout(env.single_observation_space, env.single_action_space)
+        self.mode = _autoreset_mode(env)
+        self.resets_singly = _resets_singly(env, self.mode, self.layout)
+
+    def reset(self, seed: int, check: bool) -> list[np.ndarray]:
+        return self._read(self.env.reset(seed=seed)[0], check)
+
+    def step(self, actions: list[np.ndarray], truncate: np.ndarray | None, check: bool) -> Outcome:
+        layout = self.layout
+        returned, *rest, info = self.env.step(layout.action.tree(layout.action.write(actions)))
+        reward, terminated, truncated = signals(*rest, layout.reward_dtype, check)
+        successor = observation = self._read(returned, check)
+        unreset = terminated | truncated
+        if self.mode == AutoresetMode.SAME_STEP and unreset.any():
+            ended = unreset.nonzero()[0]
+            final = layout.observation.stack(_final_observations(info, ended), check)
+            successor = replace_rows(observation, ended, final)
+            unreset = np.zeros_like(unreset)
+        if truncate is not None:
+            unreset |= truncate & ~(terminated | truncated)
+            truncated |= truncate
+        if unreset.any():
+            rows = unreset.nonzero()[0]
+            first = self._read(self._reset_some(unreset), check)
+            observation = replace_rows(observation, rows, [leaf[rows] for leaf in first])
+        return Outcome(reward, terminated, truncated, successor, [], observation)
+
+    def close(self) -> None:
+        self.env.close()
+
+    def _read(self, observation: Any, check: bool) -> list[np.ndarray]:
+        return self.layout.observation.read(observation, self.env.num_envs, check)
+
+    def _reset_some(self, mask: np.ndarray) -> Any:
+        if not self.resets_singly:
+            raise ValueError(
+                f"{self.env} cannot cut one episode short: it ignores `reset_mask`. "
+                "Pass from_gymnasium an id or a factory, or set the time limit on the env itself."
+            )
+        return self.env.reset(options={"reset_mask": mask})[0]
+
+
+def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # The attribute comes first, because vector envs of one class share their metadata.
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError(f"{env} does not say how it resets: set its metadata['autoreset_mode']")
+    return AutoresetMode(mode)
+
+
+def _final_observations(info: dict[str, Any], ended: np.ndarray) -> list[Any]:
+    if "final_obs" not in info:
+        raise ValueError(f"a same-step env must give info['final_obs']; its info has {list(info)}")
+    final = info["final_obs"]
+    if isinstance(final, np.ndarray):
+        return [final[i] for i in ended]
+    return [jax.tree.map(lambda leaf, i=i: leaf[i], final) for i in ended]
+
+
+def _resets_singly(env: VectorEnv, mode: AutoresetMode, layout: Layout) -> bool:
+    """Whether `reset_mask` restarts the chosen envs and leaves the others alone."""
+    core = env.unwrapped
+    if isinstance(core, AsyncVectorEnv) and not core.shared_memory:
+        # Such a worker still resets on the next step, even if it has been reset by hand.
+        return mode != AutoresetMode.NEXT_STEP
+    if isinstance(env, SyncVectorEnv | AsyncVectorEnv) or env.num_envs == 1:
+        return True
+
+    def others(observation: Any) -> list[bytes]:
+        leaves = layout.observation.read(observation, env.num_envs, check=False)
+        return [leaf[1:].tobytes() for leaf in leaves]
+
+    # Others may ignore the option without a word, so try it.
+    env.action_space.seed(0)
+    first = latest = others(env.reset(seed=0)[0])
+    for _ in range(_PROBE_STEPS):
+        observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
+        latest = others(observation)
+        if latest != first or np.any(terminated) or np.any(truncated):
+            break
+    try:
+        after = env.reset(seed=0, options={"reset_mask": np.arange(env.num_envs) == 0})[0]
+    except (AssertionError, NotImplementedError, ValueError):
+        return False
+    return others(after) == latest

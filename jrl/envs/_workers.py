@@ -1,0 +1,224 @@
+"""Groups of envs in worker processes, on top of Gymnasium's `AsyncVectorEnv`.
+
+Gymnasium sees each group as one env that never ends, whose action and observation are bytes: a
+record for each env of the group. So a step is one round trip for each worker, whatever the number
+of envs, and all that comes back, final observations included, crosses in shared memory.
+"""
+
+import contextlib
+import faulthandler
+import functools
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from jrl.envs._group import Group, Layout, Outcome
+from jrl.envs._spaces import Codec
+
+_GRACE_SECONDS = 5.0
+
+
+class Workers:
+    """Takes a `Group`'s calls, and spreads the envs over processes."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env], num_envs: int, workers: int) -> None:
+        example = make()
+        self.layout = Layout.of(example)
+        example.close()
+        self._shares = np.array_split(np.arange(num_envs), workers)
+        # Shares may differ in size by one. Each gets as many records as the largest.
+        width = len(self._shares[0])
+        self._rows = np.concatenate([i * width + s - s[0] for i, s in enumerate(self._shares)])
+        self._records = _Records(self.layout)
+        self._orders = np.zeros(workers * width, self._records.order)
+        sizes = (width * self._records.outcome.itemsize, width * self._records.order.itemsize)
+        # The recipe goes by a later call: `spawn` hangs if a child dies while a large one is sent.
+        recipe = pickle.dumps(
+            CloudpickleWrapper(functools.partial(Group, make, layout=self.layout))
+        )
+        self._vector = AsyncVectorEnv.__new__(AsyncVectorEnv)
+        with self._watch(), _keep_children_off_accelerators():
+            AsyncVectorEnv.__init__(
+                self._vector,
+                [functools.partial(_Member, len(share), *sizes) for share in self._shares],
+                copy=False,
+                context="spawn",
+                autoreset_mode=AutoresetMode.DISABLED,
+            )
+            self._raise_first(self._vector.call("build", recipe))
+
+    def reset(self, seed: int, check: bool) -> list[np.ndarray]:
+        seeds: Any = [seed + int(share[0]) for share in self._shares]
+        with self._watch():
+            data, info = self._vector.reset(seed=seeds, options={"check": check})
+            self._raise_first(info.get("error", ()))
+        return self._take(data, self._records.observation)
+
+    def step(self, actions: list[np.ndarray], truncate: np.ndarray | None, check: bool) -> Outcome:
+        records, orders, rows = self._records, self._orders, self._rows
+        orders["check"] = check
+        orders["truncate"][rows] = False if truncate is None else truncate
+        for field, action in zip(records.action, actions, strict=True):
+            orders[field][rows] = action
+        with self._watch():
+            data, *_, info = self._vector.step(orders.view(np.uint8).reshape(len(self._shares), -1))
+            self._raise_first(info.get("error", ()))
+        reward, terminated, truncated = self._take(data, _SIGNALS)
+        successor = observation = self._take(data, records.successor)
+        if np.count_nonzero(terminated | truncated):
+            observation = self._take(data, records.observation)
+        extras = self._take(data, records.extras)
+        return Outcome(reward, terminated, truncated, successor, extras, observation)
+
+    def close(self) -> None:
+        if self._vector.closed:
+            return
+        try:
+            # A worker that is dead or stuck is stopped below.
+            with contextlib.suppress(Exception):
+                self._vector.call_async("release")
+                self._vector.call_wait(_GRACE_SECONDS)
+                self._vector.close()
+        finally:
+            self._kill()
+
+    def _take(self, data: np.ndarray, fields: list[str]) -> list[np.ndarray]:
+        table = data.reshape(-1).view(self._records.outcome)
+        return [table[field][self._rows] for field in fields]
+
+    def _name(self, worker: int) -> str:
+        return f"worker {worker} (envs {self._shares[worker].tolist()})"
+
+    def _raise_first(self, errors: Any) -> None:
+        for worker, error in enumerate(errors):
+            if error:
+                raise RuntimeError(f"{self._name(worker)} raised an error:\n\n{error}")
+
+    @contextlib.contextmanager
+    def _watch(self) -> Iterator[None]:
+        """Stop every worker if an exchange fails or is interrupted: the pipes are out of step."""
+        if self._vector.closed:
+            raise RuntimeError("the env is closed: its workers were stopped after an error")
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            processes = self._vector.processes
+            gone = wait([process.sentinel for process in processes], _GRACE_SECONDS)
+            self._kill()
+            dead = [
+                f"{self._name(i)} died with exit code {process.exitcode}"
+                for i, process in enumerate(processes)
+                if process.sentinel in gone
+            ]
+            raise RuntimeError(
+                f"{', and '.join(dead) or 'a worker closed its pipe'}. Any traceback is on stderr. "
+                "A script that starts workers needs an `if __name__ == '__main__':` guard."
+            ) from error
+        except BaseException:
+            self._kill()
+            raise
+
+    def _kill(self) -> None:
+        self._vector.closed = True
+        started = [p for p in getattr(self._vector, "processes", ()) if p.pid is not None]
+        for process in started:
+            process.kill()
+        for process in started:
+            process.join()
+        for pipe in filter(None, getattr(self._vector, "parent_pipes", ())):
+            pipe.close()
+
+
+_SIGNALS = ["reward", "terminated", "truncated"]
+
+
+class _Records:
+    """The record types of one env's order and outcome, and the names of their fields."""
+
+    def __init__(self, layout: Layout) -> None:
+        def fields(prefix: str, codec: Codec) -> list[Any]:
+            specs = (leaf.spec for leaf in codec.leaves)
+            return [(f"{prefix}{i}", spec.dtype, spec.shape) for i, spec in enumerate(specs)]
+
+        action, extras = fields("action", layout.action), fields("extra", layout.extras)
+        successor = fields("successor", layout.observation)
+        observation = fields("observation", layout.observation)
+        signals = list(zip(_SIGNALS, (layout.reward_dtype, bool, bool), strict=True))
+        self.order = np.dtype([*action, ("truncate", bool), ("check", bool)], align=True)
+        self.outcome = np.dtype([*successor, *observation, *extras, *signals], align=True)
+        self.action, self.extras, self.successor, self.observation = (
+            [name for name, *_ in group] for group in (action, extras, successor, observation)
+        )
+
+
+class _Member(gymnasium.Env):
+    """A group as Gymnasium's worker sees it. Errors go back as text, which always pickles."""
+
+    def __init__(self, size: int, outcome_bytes: int, order_bytes: int) -> None:
+        self.metadata = {}
+        self.observation_space = gymnasium.spaces.Box(0, 255, (outcome_bytes,), np.uint8)
+        self.action_space = gymnasium.spaces.Box(0, 255, (order_bytes,), np.uint8)
+        self._size = size
+        self._data = np.zeros(outcome_bytes, np.uint8)
+
+    def build(self, recipe: bytes) -> str:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+        faulthandler.enable()
+        try:
+            self._group = pickle.loads(recipe).fn(self._size)
+        except Exception:
+            return traceback.format_exc()
+        self._records = _Records(self._group.layout)
+        self._table = self._data.view(self._records.outcome)[: self._size]
+        return ""
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        try:
+            self._put(self._records.observation, self._group.reset(seed, options["check"]))
+        except Exception:
+            return self._data, {"error": traceback.format_exc()}
+        return self._data, {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        records, info = self._records, {}
+        orders = action.view(records.order)[: self._size]
+        try:
+            actions = [orders[field] for field in records.action]
+            outcome = self._group.step(actions, orders["truncate"], orders["check"][0])
+            self._put(_SIGNALS, outcome[:3])
+            self._put(records.successor, outcome.successor)
+            self._put(records.extras, outcome.extras)
+            self._put(records.observation, outcome.observation)
+        except Exception:
+            info = {"error": traceback.format_exc()}
+        return self._data, 0.0, False, False, info
+
+    def release(self) -> None:
+        self._group.close()
+
+    def _put(self, fields: list[str], arrays: Any) -> None:
+        for field, array in zip(fields, arrays, strict=True):
+            self._table[field] = array
+
+
+@contextlib.contextmanager
+def _keep_children_off_accelerators() -> Iterator[None]:
+    """jrl starts no JAX back end in a worker. If the user's code does, it must not take the GPU."""
+    before = os.environ.get("JAX_PLATFORMS")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["JAX_PLATFORMS"]
+        else:
+            os.environ["JAX_PLATFORMS"] = before
