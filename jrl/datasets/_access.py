@@ -1,0 +1,167 @@
+"""Indexing, sampling and epochs, which transitions and windows share."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jrl._prefetch import background
+from jrl.batch import Batch
+
+# Random draws are integers below this.
+DRAWS = 2**31 - 1
+
+
+class Source(Protocol):
+    """A pytree of arrays that reads samples by index, in NumPy or in JAX as its leaves are."""
+
+    @property
+    def random(self) -> bool: ...
+    def __len__(self) -> int: ...
+    def take(self, indices: Any, draws: Any = None) -> Batch: ...
+    def compact(self) -> "Source": ...
+
+
+@jax.jit(static_argnames=("size", "batch_size", "random"))
+def _draw(key: jax.Array, size: int, batch_size: int, random: bool) -> jax.Array:
+    """A row of uniform indices and, if `random`, a row of draws."""
+    limits = np.array([size, DRAWS][: 1 + random], np.int32)[:, None]
+    return jax.random.randint(key, (len(limits), batch_size), 0, limits, jnp.int32)
+
+
+def check_count(value: Any, name: str, least: int = 1) -> None:
+    """Refuse an argument that is not a whole number, `least` or more."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
+
+
+def generator(key: jax.Array) -> np.random.Generator:
+    """NumPy's generator, seeded by a key. It shuffles far faster than XLA sorts."""
+    return np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+
+
+def positions(indices: Any, size: int) -> np.ndarray:
+    """Turn an int, a slice, integers or a mask into checked positions, none negative."""
+    if isinstance(indices, slice):
+        return np.arange(*indices.indices(size))
+    array = np.asarray(indices)
+    if array.dtype == bool and array.shape == (size,):
+        return np.flatnonzero(array)
+    if not array.size:
+        return array.astype(np.intp)
+    if array.dtype.kind not in "iu":
+        raise TypeError(
+            f"expected an int, a slice, integers or a mask of {size:,}; got {indices!r}. "
+            "To read one key of everything, write dataset[:][key]."
+        )
+    least, most = int(array.min()), int(array.max())
+    if least < -size or most >= size:
+        raise IndexError(f"index {most if most >= size else least} is out of range for {size:,}")
+    array = array.astype(np.intp, copy=False)
+    return np.asarray(array % size) if least < 0 else array
+
+
+class Samples:
+    """Numbered samples on the host."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, indices: Any) -> Batch:
+        """Read NumPy arrays, in the order asked for. Their leading axes are those of `indices`."""
+        return self._source.take(positions(indices, len(self)))
+
+    def sample(self, key: jax.Array, batch_size: int) -> Batch:
+        """Draw NumPy arrays, `[batch_size, ...]`, uniformly and with replacement."""
+        check_count(batch_size, "batch_size")
+        drawn = _draw(key, len(self), batch_size, self._source.random)
+        if isinstance(drawn, jax.core.Tracer):
+            raise TypeError("this data is on the host. To sample under jit, pass in `.to_device()`")
+        return self._source.take(*np.asarray(drawn))
+
+    def epochs(
+        self,
+        key: jax.Array,
+        batch_size: int,
+        *,
+        count: int | None = 1,
+        drop_last: bool = False,
+        prefetch: int = 2,
+        device: Any = None,
+    ) -> Iterator[Batch]:
+        """Iterate over batches of JAX arrays that hold each sample once an epoch, shuffled anew.
+
+        Args:
+            key: Decides the order.
+            batch_size: Samples in a batch.
+            count: The number of epochs, or None for no end.
+            drop_last: Leave out an epoch's last batch if it is short, which saves a compilation.
+            prefetch: How many batches a background thread keeps ready.
+            device: A device or a sharding, as for `jax.device_put`.
+        """
+        check_count(batch_size, "batch_size")
+        source, size, rng = self._source, len(self), generator(key)
+        if drop_last and batch_size > size:
+            raise ValueError(f"with drop_last, {size:,} samples give no batch of {batch_size:,}")
+
+        def batches() -> Iterator[Batch]:
+            for _ in itertools.count() if count is None else range(count):
+                order = rng.permutation(size)
+                for start in range(0, size - drop_last * (size % batch_size), batch_size):
+                    indices = order[start : start + batch_size]
+                    draws = rng.integers(DRAWS, size=len(indices)) if source.random else None
+                    yield jax.device_put(source.take(indices, draws), device)
+
+        return background(batches(), prefetch)
+
+    def to_device(self, device: Any = None) -> "DeviceDataset":
+        """Copy everything to a device, or to each device of a replicated sharding."""
+        return DeviceDataset(jax.device_put(self._source.compact(), device))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class DeviceDataset:
+    """Transitions or windows on a device: a pytree to pass into `jit`, `scan` and `vmap`.
+
+    `Dataset.to_device` and `Windows.to_device` make one. A key draws the same batch as there.
+    """
+
+    _source: Source
+
+    # Indices out of range are clamped, as everywhere in JAX, so a `for` loop would never end.
+    __iter__ = None
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __repr__(self) -> str:
+        return f"DeviceDataset({len(self):,} samples)"
+
+    def __getitem__(self, indices: Any) -> Batch:
+        """Read the samples at these indices, which may be traced."""
+        if not isinstance(indices, jax.Array):
+            indices = positions(indices, len(self))
+        return _take(self._source, indices)
+
+    def sample(self, key: jax.Array, batch_size: int) -> Batch:
+        """Draw `[batch_size, ...]`, uniformly and with replacement. `batch_size` is static."""
+        check_count(batch_size, "batch_size")
+        return _sample(self._source, key, batch_size)
+
+
+@jax.jit
+def _take(source: Source, indices: jax.Array) -> Batch:
+    return source.take(jnp.where(indices < 0, indices + len(source), indices))
+
+
+@jax.jit(static_argnames="batch_size")
+def _sample(source: Source, key: jax.Array, batch_size: int) -> Batch:
+    return source.take(*_draw(key, len(source), batch_size, source.random))

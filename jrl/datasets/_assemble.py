@@ -1,0 +1,148 @@
+"""The one rule that turns stored steps into transitions."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jrl.batch import Batch, key_name
+from jrl.datasets._columns import tidy
+from jrl.datasets._dataset import About, Dataset
+from jrl.datasets._errors import warn
+from jrl.datasets._table import Table, gather, row_bytes
+from jrl.specs import Box, Discrete, Spec, entries
+
+_CHUNK_BYTES = 2**22
+
+
+@dataclasses.dataclass
+class Steps:
+    """What a reader found: S steps in time order, over stored rows.
+
+    Attributes:
+        stored: Columns nested as a batch: `observation`, `action`, and optionally
+            `next.observation` and others.
+        ends: `[S]`, whether a step is its episode's last. The last step always is.
+        terminated, truncated, reward: `[S]` as stored, or None where the data has none.
+        rows: `[S]`, each step's row of `stored`. By default step i is row i.
+        followed: `[S]`, whether the next row holds a step's successor, where there is no
+            `next.observation`. By default it does for all but an episode's last step.
+    """
+
+    stored: Batch
+    ends: np.ndarray
+    terminated: np.ndarray | None = None
+    truncated: np.ndarray | None = None
+    reward: np.ndarray | None = None
+    rows: np.ndarray | None = None
+    followed: np.ndarray | None = None
+
+
+def assemble(steps: Steps, about: About) -> Dataset:
+    """Keep the steps that are transitions.
+
+    A step whose successor was never stored is none, unless it is terminal. Each episode's last
+    transition that is not terminal is truncated, so that no two episodes ever join.
+    """
+    size = len(steps.ends)
+    ends = np.append(steps.ends[:-1], True)[:size]
+    terminated = np.zeros(size, bool) if steps.terminated is None else steps.terminated
+    truncated = np.zeros(size, bool) if steps.truncated is None else steps.truncated
+    rows = np.arange(size) if steps.rows is None else steps.rows
+    if "next" in steps.stored:
+        keep, advance = np.ones(size, bool), None
+        _check_alike(steps.stored["observation"], steps.stored["next"]["observation"])
+    else:
+        followed = ~ends if steps.followed is None else steps.followed
+        keep = followed | terminated
+        advance = followed[keep].view(np.uint8)
+    if not keep.any():
+        raise ValueError(f"there is no transition among its {size} steps")
+    if rows.max() >= 2**31 - 1:
+        raise ValueError(f"its {size:,} steps are more than 32-bit indices can count")
+
+    outcome = {"terminated": terminated[keep], "truncated": truncated[keep]}
+    lasts = np.flatnonzero(ends)
+    lengths = np.diff(lasts, prepend=-1) - ~keep[lasts]
+    lasts, lengths = lasts[lengths > 0], lengths[lengths > 0]
+    finals = np.cumsum(lengths) - 1
+    outcome["truncated"][finals] |= ~outcome["terminated"][finals]
+    lost_rewards = np.full(len(lasts), np.nan)
+    if steps.reward is not None:
+        outcome["reward"] = steps.reward[keep]
+        lost_rewards = np.where(keep[lasts], lost_rewards, steps.reward[lasts])
+
+    table = Table(tidy(steps.stored), rows[keep].astype(np.int32, copy=False), advance, outcome)
+    return Dataset(table, lengths, lost_rewards, _with_specs(about, table))
+
+
+def breaks(stored: Batch, rows: np.ndarray, ends: np.ndarray, name: str) -> np.ndarray:
+    """Add to `ends` each step whose stored successor is not the next step's observation.
+
+    If that is most steps, the comparison says nothing about episodes, and `ends` stands.
+    """
+    observation, successor = stored["observation"], stored["next"]["observation"]
+    _check_alike(observation, successor)
+    differs = np.zeros(len(rows), bool)
+    step = max(1, _CHUNK_BYTES // max(1, row_bytes(observation)))
+    for old, new in zip(jax.tree.leaves(observation), jax.tree.leaves(successor), strict=True):
+        for start in range(0, len(rows) - 1, step):
+            chunk = rows[start : start + step + 1]
+            a = new[chunk[:-1]].reshape(len(chunk) - 1, -1)
+            b = old[chunk[1:]].reshape(a.shape)
+            if a.dtype != b.dtype and a.dtype.kind == b.dtype.kind == "f":
+                narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+                a, b = a.astype(narrower), b.astype(narrower)
+            differs[start : start + len(a)] |= ((a != b) & ((a == a) | (b == b))).any(1)
+    inside = ~ends[:-1]
+    if 2 * np.count_nonzero(differs[:-1] & inside) > np.count_nonzero(inside):
+        warn(
+            f"{name}: most rows do not start where the row before them ended. The transitions "
+            "are as stored, but episodes, their returns and windows rest on the flags alone."
+        )
+        return ends
+    return ends | differs
+
+
+def _check_alike(observation: Any, successor: Any) -> None:
+    shapes = [jax.tree.map(lambda x: list(x.shape), tree) for tree in (observation, successor)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"observations have shape {shapes[0]}, but their successors {shapes[1]}")
+
+
+def _with_specs(about: About, table: Table) -> About:
+    """Check the specs that are declared, and infer the actions' if it is not."""
+    for key, spec in (("observation", about.observation_spec), ("action", about.action_spec)):
+        for name, leaf, column in [] if spec is None else entries(spec, table.stored[key], key):
+            if column.shape[1:] != leaf.shape:
+                raise ValueError(f"'{name}' has rows of shape {column.shape[1:]}; expected {leaf}")
+    action = {"action": gather(table.stored["action"], table.rows)}
+    inferred = jax.tree.map_with_path(_infer_action_spec, action)["action"]
+    if about.action_spec is None:
+        return dataclasses.replace(about, action_spec=inferred)
+    for name, leaf, column in entries(about.action_spec, action["action"], "action"):
+        if isinstance(leaf, Discrete) and ((column < 0) | (column > leaf.high)).any():
+            raise ValueError(f"'{name}' spans {column.min()} to {column.max()}; expected {leaf}")
+    return about
+
+
+def _infer_action_spec(path: jax.tree_util.KeyPath, action: np.ndarray) -> Spec:
+    """Counting numbers are discrete. Floats lie in [-1, 1] or, failing that, in their own range."""
+    shape, dtype = action.shape[1:], action.dtype
+    if not action.size or dtype.kind == "b":
+        return Box(shape, dtype)
+    low, high = action.min(), action.max()
+    if not np.isfinite([float(low), float(high)]).all():
+        raise ValueError(f"'{key_name(path)}' holds NaN or an infinite value")
+    if dtype.kind in "iu":
+        if low < 0:
+            return Box(shape, dtype, low, high)
+        return Discrete(action.max(0).astype(np.int64) + 1, shape, dtype)
+    if low >= -1 and high <= 1:
+        return Box(shape, dtype, -1, 1)
+    # Data comes close to a bound more often than it meets it: round outwards to three digits.
+    scale = 10.0 ** (2 - math.floor(math.log10(max(-float(low), float(high)))))
+    low, high = math.floor(float(low) * scale), math.ceil(float(high) * scale)
+    return Box(shape, dtype, low / scale, high / scale)

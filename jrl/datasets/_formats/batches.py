@@ -1,0 +1,120 @@
+"""Data that is already in the batch layout: jrl's rollouts and TorchRL's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jrl.batch import Batch, get, key_name
+from jrl.datasets import _columns
+from jrl.datasets._assemble import Steps, assemble, breaks
+from jrl.datasets._dataset import About, Dataset
+from jrl.datasets._errors import blame
+from jrl.specs import Discrete, Spec
+
+FLAGS = ("done", "terminated", "truncated")
+# TorchRL's bookkeeping, which is no part of an observation.
+_COUNTERS = ("step_count", "is_init", "episode_reward", "traj_count", "action_mask", "collector")
+# These describe the step before, or a buffer that the data has left.
+_DROPPED = (*FLAGS, "reward", "index", "priority_weight", "_weight")
+_EPISODE_IDS = ("collector.traj_ids", "episode")
+
+
+def from_rollout(
+    batch: Batch, *, time_axis: int = 0, observation_spec: Spec = None, action_spec: Spec = None
+) -> Dataset:
+    """Make a dataset of a batch with a time axis and an env axis, one env after another.
+
+    Args:
+        batch: `[T, N, ...]`, as `jrl.collectors.rollout` returns.
+        time_axis: 1 for TorchRL's `[N, T, ...]`.
+        observation_spec, action_spec: The env's. By default they are inferred from the data.
+    """
+    if time_axis not in (0, 1):
+        raise ValueError(f"time_axis must be 0 or 1; got {time_axis!r}")
+    with blame("the rollout"):
+        batch = _columns.arrays(batch, "")
+        leaves = jax.tree.leaves_with_path(batch)
+        for path, leaf in leaves:
+            if leaf.ndim < 2 or leaf.shape[:2] != leaves[0][1].shape[:2]:
+                raise ValueError(
+                    f"expected a time axis and an env axis, but '{key_name(path)}' has shape "
+                    f"{leaf.shape}, and '{key_name(leaves[0][0])}' {leaves[0][1].shape}"
+                )
+        shape = leaves[0][1].shape[:2]
+        lanes = np.moveaxis(np.arange(shape[0] * shape[1]).reshape(shape), time_axis, 1)
+        batch = jax.tree.map(lambda x: x.reshape(lanes.size, *x.shape[2:]), batch)
+        return assemble(*read(batch, About("rollout", observation_spec, action_spec), lanes))
+
+
+def read(batch: Batch, about: About, lanes: np.ndarray | None = None) -> tuple[Steps, About]:
+    """Find the episodes of a flat batch.
+
+    Args:
+        lanes: `[envs, T]`, each env's rows in time order. By default one env has them all.
+    """
+    batch = _columns.arrays(batch, "")
+    size = _columns.same_length(batch)
+    lanes = np.arange(size)[None] if lanes is None else lanes
+    stored, outcome = _stored(batch), batch["next"]
+    if not any(key in outcome for key in FLAGS):
+        raise ValueError(f"'next' has none of {FLAGS}, only {sorted(outcome)}")
+    if not lanes.size:
+        raise ValueError("it holds no steps")
+
+    rows = lanes.ravel()
+    ends = np.arange(1, len(rows) + 1) % lanes.shape[1] == 0
+    for key in _EPISODE_IDS:
+        if isinstance(ids := get(batch, key, None), np.ndarray):
+            # A collector's batches take turns among its envs. This puts each episode together.
+            ids = _columns.scalars(ids, key)[rows]
+            _, firsts, episodes = np.unique(ids, return_index=True, return_inverse=True)
+            order = np.argsort(firsts[episodes], kind="stable")
+            rows, ids, ends = rows[order], ids[order], ends[order]
+            ends[:-1] |= ids[1:] != ids[:-1]
+            break
+
+    flags = {
+        key: _columns.flags(outcome[key], f"next.{key}")[rows] for key in FLAGS if key in outcome
+    }
+    done = np.logical_or.reduce(list(flags.values()))
+    terminated = flags.get("terminated", done & ~flags.get("truncated", np.False_))
+    reward = (
+        _columns.rewards(outcome["reward"], "next.reward")[rows] if "reward" in outcome else None
+    )
+    ends = breaks(stored, rows, ends | done, about.name)
+
+    action = stored["action"]
+    wanted = about.action_spec
+    if (wanted is None or (isinstance(wanted, Discrete) and not wanted.shape)) and _one_hot(action):
+        stored["action"] = action.argmax(1)
+        about = About(about.name, about.observation_spec, wanted or Discrete(action.shape[1]))
+    elif wanted is None or getattr(wanted, "shape", None) == ():
+        stored["action"] = _columns.actions(action)
+    return Steps(stored, ends, terminated, flags.get("truncated"), reward, rows), about
+
+
+def _stored(batch: Batch) -> Batch:
+    """Drop the outcomes, and gather the observation if it goes by other names, such as `pixels`."""
+    if not isinstance(batch.get("next"), Mapping) or "action" not in batch:
+        raise ValueError(f"expected the keys 'action' and 'next', but found {sorted(batch)}")
+    root = {key: value for key, value in batch.items() if key not in (*_DROPPED, "next")}
+    after = {key: value for key, value in batch["next"].items() if key not in _DROPPED}
+    if "observation" not in root or "observation" not in after:
+        keys = sorted((root.keys() & after.keys()) - {*_COUNTERS, "action"})
+        if not keys or "observation" in root or "observation" in after:
+            raise ValueError(
+                "expected an observation both at the root and under 'next', "
+                f"but found {sorted(root)} and {sorted(after)}"
+            )
+        for level in (root, after):
+            parts = {key: level.pop(key) for key in keys}
+            level["observation"] = parts if len(parts) > 1 else parts[keys[0]]
+    return root | {"next": after}
+
+
+def _one_hot(action: Any) -> bool:
+    if not isinstance(action, np.ndarray) or action.ndim != 2 or action.dtype.kind not in "biu":
+        return False
+    return action.shape[1] > 1 and action.min() == 0 and bool((action.sum(1) == 1).all())

@@ -1,0 +1,171 @@
+"""Finding the one dataset that a path stands for."""
+
+import contextlib
+import errno
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from jrl.datasets._disk import head, listing
+from jrl.datasets._errors import DatasetError, blame
+from jrl.datasets._formats import dopamine, flat, hdf5, memmaps, minari, npy_folders
+from jrl.datasets._formats.dopamine import FileSet
+from jrl.datasets._formats.npy import open_npz
+
+_SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
+# How far below a folder to look, and in how many folders at most.
+_DEPTH, _FOLDERS = 6, 5000
+_FORMATS = "D4RL or d3rlpy HDF5, Minari, Atari DQN Replay, TensorDict, TorchRL, .npz or .npy"
+
+
+class Found(NamedTuple):
+    format: Literal["file", "minari", "tensordict", "npy", "atari"]
+    path: Path
+    checkpoints: tuple[FileSet, ...] = ()
+
+
+def locate(source: str | os.PathLike[str]) -> Found:
+    """Find the dataset at a path, around it or, failing those, below it."""
+    path = _existing(source)
+    if path.is_file():
+        return _around_file(path)
+    found = _owner(path) or _below(path)
+    if len(found) > 1:
+        names = [str(f.path.relative_to(path)) for f in found]
+        more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+        raise DatasetError(
+            f"{path} holds several datasets. Name one: {', '.join(names[:10])}{more}"
+        )
+    if not found:
+        raise DatasetError(f"{path}: found no dataset here. jrl reads {_FORMATS}.")
+    return found[0]
+
+
+@contextlib.contextmanager
+def open_columns(path: Path) -> Iterator[flat.Columns]:
+    """Open a file by its first bytes, whatever its name."""
+    start = head(path)
+    if start.startswith(b"PK"):
+        with open_npz(path) as archive:
+            yield archive
+    elif start.startswith(hdf5.SIGNATURE) or path.suffix.lower() in _SUFFIXES[:-1]:
+        with hdf5.open_hdf5(path) as file:
+            yield hdf5.Flat(file)
+    elif start.startswith(b"\x80"):
+        raise DatasetError(f"{path}: this is a pickle, which jrl never loads")
+    else:
+        raise DatasetError(f"{path}: cut off, or in no format that jrl reads ({_FORMATS})")
+
+
+def _existing(source: str | os.PathLike[str]) -> Path:
+    name = os.fspath(source)
+    if "atari-replay-datasets" in name and not Path(name).expanduser().exists():
+        raise DatasetError(
+            f"{name}: the public bucket of the Atari DQN Replay dataset has been closed since "
+            "April 2025. Give the path of a local copy, or of your mirror mounted as a folder."
+        )
+    if re.match(r"\w\w+://", name):
+        raise DatasetError(f"{name}: jrl downloads nothing. Fetch or mount it, and give that path.")
+    places = [Path(name).expanduser()]
+    if minari.DATASET_ID.fullmatch(name):
+        places.append(minari.root() / name)
+    for place in places:
+        if place.exists():
+            # Links are not followed: in a store such as Hugging Face's, only they have names.
+            return Path(os.path.abspath(place))  # noqa: PTH100
+    also = f", and no Minari dataset of that id in {minari.root()}" if len(places) > 1 else ""
+    raise FileNotFoundError(errno.ENOENT, f"No such file or folder{also}", name)
+
+
+def _around_file(path: Path) -> Found:
+    """A file is a dataset of its own, or a part of its folder's."""
+    name = path.name.lower()
+    if dopamine.is_column(name):
+        number = re.search(r"(\d+)\.gz$", name)
+        sets = dopamine.find(path.parent, listing(path.parent))
+        if own := tuple(s for s in sets if not number or s.number == int(number[1])):
+            return Found("atari", path.parent, own)
+    parts = (".json", ".memmap", ".npy", ".arrow", ".parquet", "prefetch.pkl", *minari.MAIN_FILES)
+    if name.endswith(parts) and (found := _owner(path.parent)):
+        return found[0]
+    return Found("file", path)
+
+
+def _owner(folder: Path) -> list[Found]:
+    """The dataset that a folder is, or is an inner part of."""
+    while _is_inner(folder):
+        folder = folder.parent
+    files = listing(folder)
+    return _merge_games(_folder_datasets(folder, files))
+
+
+def _is_inner(folder: Path) -> bool:
+    if folder == folder.parent or not os.access(folder.parent, os.R_OK):
+        return False
+    name, own, above = folder.name.lower(), listing(folder), listing(folder.parent)
+    if name.isdecimal() and minari.METADATA in above:
+        return minari.is_in(folder.parent, above)
+    if name in ("writer", "sampler"):
+        return "buffer_metadata.json" in above
+    if memmaps.NODE in own:
+        return memmaps.is_node(above)
+    return memmaps.STORAGE in above
+
+
+def _folder_datasets(folder: Path, files: dict[str, Path]) -> list[Found]:
+    if sets := dopamine.find(folder, files):
+        return [Found("atari", folder, tuple(sets))]
+    if minari.is_in(folder, files):
+        return [Found("minari", folder)]
+    if memmaps.is_node(files):
+        return [Found("tensordict", folder)]
+    if "buffer_metadata.json" in files and "storage" in files:
+        return [Found("tensordict", files["storage"])]
+    return [Found("npy", folder)] if npy_folders.is_in(files) else []
+
+
+def _below(top: Path) -> list[Found]:
+    found: list[Found] = []
+    loose: list[Path] = []
+    queue = [(top, 0)]
+    for folder, depth in queue:
+        if len(queue) > _FOLDERS:
+            raise DatasetError(f"{top}: too many folders to search. Name the dataset's own.")
+        with contextlib.suppress(PermissionError):
+            files = listing(folder)
+            if here := _folder_datasets(folder, files):
+                found += here
+                continue
+            loose += [p for name, p in files.items() if name.endswith(_SUFFIXES) and p.is_file()]
+            if depth < _DEPTH:
+                queue += [(path, depth + 1) for path in files.values() if path.is_dir()]
+    found = _merge_games(found)
+    if found or len(loose) > 1:
+        # Other arrays may lie beside a dataset. If none is one, the first says what is wrong.
+        loose = [path for path in loose if _is_dataset(path)] or ([] if found else loose[:1])
+    return found + [Found("file", path) for path in loose]
+
+
+def _is_dataset(path: Path) -> bool:
+    with contextlib.suppress(DatasetError), blame(path), open_columns(path) as columns:
+        return flat.is_dataset(columns)
+    return False
+
+
+def _merge_games(found: list[Found]) -> list[Found]:
+    """The runs and checkpoints of one Atari game make one dataset."""
+    atari = [f for f in found if f.format == "atari"]
+    games: dict[Path, list[Found]] = {}
+    for folder in atari:
+        games.setdefault(folder.checkpoints[0].game, []).append(folder)
+    merged = [
+        Found(
+            "atari",
+            Path(os.path.commonpath([f.path for f in folders])),
+            tuple(s for f in folders for s in f.checkpoints),
+        )
+        for folders in games.values()
+    ]
+    return [f for f in found if f.format != "atari"] + merged

@@ -1,0 +1,195 @@
+"""Named columns, from a file or a dict: D4RL's, d3rlpy's, OGBench's and padded trajectories."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jrl.batch import Batch, Shape
+from jrl.datasets import _columns
+from jrl.datasets._assemble import Steps, breaks
+from jrl.datasets._errors import warn
+from jrl.datasets._formats.options import Options
+
+# Each column's usual name, then others that it goes by.
+_SPELLINGS = {
+    "observations": ("observation", "obs"),
+    "actions": ("action",),
+    "rewards": ("reward",),
+    "next_observations": ("next_observation", "next_obs"),
+    "terminals": ("terminal", "terminations", "terminated"),
+    "timeouts": ("timeout", "truncations", "truncated"),
+    "dones": ("done",),
+    "episode_terminals": (),
+    "discrete_action": (),
+    "valids": (),
+    "masks": ("mask",),
+}
+_USUAL = {name: usual for usual, others in _SPELLINGS.items() for name in (usual, *others)}
+_NESTED = ("observations", "next_observations", "actions")
+
+
+class Columns(Protocol):
+    """Arrays by name. A slash in a name nests it."""
+
+    def names(self) -> list[str]: ...
+    def describe(self, name: str) -> tuple[Shape, np.dtype] | None: ...
+    def read(self, name: str) -> Any: ...
+
+
+@dataclasses.dataclass
+class InMemory:
+    """A dict as `Columns`."""
+
+    data: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        infos = self.data.get("infos")
+        if isinstance(infos, Mapping):
+            rest = {key: value for key, value in self.data.items() if key != "infos"}
+            self.data = rest | {f"infos/{key}": value for key, value in infos.items()}
+
+    def names(self) -> list[str]:
+        return [name for name in self.data if isinstance(name, str)]
+
+    def describe(self, name: str) -> tuple[Shape, np.dtype] | None:
+        array = np.asarray(self.data[name])
+        return array.shape, array.dtype
+
+    def read(self, name: str) -> Any:
+        return self.data[name]
+
+
+def is_dataset(columns: Columns) -> bool:
+    return {"observations", "actions"} <= {_usual(name) for name in columns.names()}
+
+
+def read(columns: Columns, name: str, options: Options) -> Steps:
+    """Tell the convention from the columns that are there, and find the episodes by it."""
+    if not is_dataset(columns):
+        found = ", ".join(columns.names()[:12]) or "nothing"
+        raise ValueError(f"expected the columns 'observations' and 'actions', but found {found}")
+    data: dict[str, Any] = {}
+    for key in columns.names():
+        if usual := _usual(key):
+            _put(data, [usual, *key.split("/")[1:]], columns.read(key))
+    discrete = bool(np.any(data.pop("discrete_action", False)))
+    data = _columns.arrays(data, "")
+    padded = "masks" in data and data["masks"].shape[1:] not in ((), (1,))
+    if options.infos:
+        data["infos"] = _infos(columns, jax.tree.leaves(data["actions"])[0].shape[: 1 + padded])
+    if padded:
+        data = _unpad(data)
+    size = _columns.same_length(data)
+
+    stored: Batch = {"observation": data["observations"], "action": data["actions"]}
+    if discrete and isinstance(stored["action"], np.ndarray):
+        stored["action"] = _columns.scalars(stored["action"], "actions").astype(np.int64)
+    stored["action"] = _columns.actions(stored["action"])
+    if "next_observations" in data:
+        stored["next"] = {"observation": data["next_observations"]}
+    if data.get("infos"):
+        stored["infos"] = data["infos"]
+    reward = _columns.rewards(data["rewards"], "rewards") if "rewards" in data else None
+    flags = {
+        key: _columns.flags(value, key)
+        for key, value in data.items()
+        if key not in (*_NESTED, "rewards", "infos")
+    }
+    ends, terminated, complete = _episodes(flags, reward, size)
+    if not complete:
+        if "next" in stored:
+            ends = breaks(stored, np.arange(size), ends, name)
+        if options.max_episode_steps:
+            ends = _limit(ends, options.max_episode_steps)
+        elif "next" not in stored:
+            warn(
+                f"{name} has no 'timeouts', so an episode that met a time limit runs on into the "
+                "next. If the env has a limit, pass max_episode_steps."
+            )
+    return Steps(stored, ends, terminated, flags.get("timeouts"), reward)
+
+
+def _episodes(
+    flags: dict[str, np.ndarray], reward: np.ndarray | None, size: int
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Each row's `ends` and `terminated`, and whether the flags tell of time limits too."""
+    if not flags.keys() - {"masks"}:
+        raise ValueError("nothing marks the episodes: expected 'terminals', or a mask of [N, T]")
+    none = np.zeros(size, bool)
+    terminals, timeouts = flags.get("terminals", none), flags.get("timeouts", none)
+    if "episode_terminals" in flags:  # d3rlpy 1.x, which may also flag the row before the last.
+        ends = flags["episode_terminals"]
+        return ends, terminals & np.append(ends[:-1], True), True
+    if "valids" in flags:  # OGBench's compact form.
+        return ~flags["valids"], ~flags.get("masks", ~none) & flags["valids"], True
+    if "dones" in flags:
+        ends = flags["dones"] | terminals | timeouts
+        if "terminals" in flags:
+            return ends, terminals, True
+        if "masks" in flags:
+            return ends, ~flags["masks"], True
+        return ends, flags["dones"] & ~timeouts, "timeouts" in flags
+    if "masks" in flags:  # OGBench's single tasks: the masks stop the bootstrap.
+        return terminals | timeouts, ~flags["masks"], True
+    if reward is None and "timeouts" not in flags:  # OGBench: `terminals` marks the last state.
+        return terminals, none, True
+    # D4RL's antmaze flags every step near the goal, which it also rewards, and goes on.
+    runs = timeouts.any() and (terminals[1:] & terminals[:-1] & ~timeouts[:-1]).any()
+    if runs and reward is not None and np.array_equal(reward, terminals):
+        return timeouts, terminals, True
+    return terminals | timeouts, terminals, "timeouts" in flags
+
+
+def _limit(ends: np.ndarray, limit: int) -> np.ndarray:
+    """Also end an episode at every `limit` steps since the last end."""
+    rows = np.arange(1, len(ends) + 1)
+    starts = np.maximum.accumulate(np.where(ends, rows, 0))
+    return ends | ((rows - starts) % limit == 0)
+
+
+def _unpad(data: dict[str, Any]) -> dict[str, Any]:
+    """Lay trajectories, `[N, T, ...]` with the valid steps first, end to end."""
+    mask = data.pop("masks")
+    if mask.ndim < 2 or mask.shape[2:] not in ((), (1,)) or not np.isin(mask, (0, 1)).all():
+        raise ValueError(f"the mask, of shape {mask.shape}, should be [N, T] and hold 0 or 1")
+    mask = mask.reshape(mask.shape[:2]) != 0
+    if (gaps := (mask[:, 1:] & ~mask[:, :-1]).any(1)).any():
+        raise ValueError(f"in trajectory {gaps.argmax()} of the mask, a step follows padding")
+    for path, column in jax.tree.leaves_with_path(data):
+        if column.shape[:2] != mask.shape:
+            raise ValueError(
+                f"the columns differ in length: '{path[0].key}' has shape {column.shape}, "
+                f"but the mask {mask.shape}"
+            )
+    last = mask & ~np.pad(mask[:, 1:], ((0, 0), (0, 1)))
+    return jax.tree.map(lambda column: column[mask], data | {"episode_terminals": last})
+
+
+def _infos(columns: Columns, leading: Shape) -> dict[str, Any]:
+    """The other numeric columns that have a row for each step."""
+    infos: dict[str, Any] = {}
+    for key in columns.names():
+        if _usual(key) or key.startswith("metadata/") or not (found := columns.describe(key)):
+            continue
+        shape, dtype = found
+        if shape[: len(leading)] == leading and _columns.is_numeric(dtype):
+            path = key.removeprefix("infos/").split("/")
+            _put(infos, path, _columns.native(columns.read(key), key))
+    return infos
+
+
+def _usual(name: str) -> str | None:
+    first, nested, _ = name.lower().partition("/")
+    usual = _USUAL.get(first)
+    return None if nested and usual not in _NESTED else usual
+
+
+def _put(tree: dict[str, Any], path: list[str], value: Any) -> None:
+    for part in path[:-1]:
+        tree = tree.setdefault(part, {})
+    if not isinstance(tree, dict) or path[-1] in tree:
+        raise ValueError(f"two columns stand for '{'/'.join(path)}'")
+    tree[path[-1]] = value

@@ -1,0 +1,82 @@
+"""The episodes in Minari's files, as nested dicts of the arrays that are stored."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jrl._extras import require
+from jrl.datasets._disk import head, natural_order
+from jrl.datasets._errors import DatasetError, blame
+from jrl.datasets._formats.hdf5 import File, open_hdf5
+
+_KEYS = ("observations", "actions", "rewards", "terminations", "truncations")
+
+
+class Episode(NamedTuple):
+    """`padded`: whether every column has a row for the final observation."""
+
+    name: str
+    place: str
+    columns: dict[str, Any]
+    padded: bool
+
+
+def hdf5_episodes(path: Path, infos: bool) -> Iterator[Episode]:
+    with open_hdf5(path) as file:
+        names = (name for name in file.root if re.fullmatch(r"episode_\d+", str(name)))
+        for name in sorted(names, key=natural_order):
+            group = file.child(file.root, name)
+            if not file.is_group(group):
+                raise ValueError(f"'{name}' is not a group")
+            keys = (*_KEYS, "infos") if infos and "infos" in list(group) else _KEYS
+            columns = {key: _from_hdf5(file, file.child(group, key)) for key in keys}
+            yield Episode(name, f"{path}: {name}", columns, padded=False)
+
+
+def _from_hdf5(file: File, node: Any) -> Any:
+    if not file.is_group(node):
+        return file.read(node)
+    return {name: _from_hdf5(file, child) for name, child in file.children(node).items()}
+
+
+def arrow_episodes(episodes: list[list[Path]], infos: bool) -> Iterator[Episode]:
+    arrow = require("pyarrow", "datasets")
+    for parts in episodes:
+        with blame(parts[0], arrow.ArrowException):
+            table = arrow.concat_tables([_read_table(arrow, part) for part in parts])
+            if missing := [key for key in _KEYS if key not in table.column_names]:
+                raise ValueError(f"the columns {missing} are missing")
+            keys = (*_KEYS, "infos") if infos and "infos" in table.column_names else _KEYS
+            columns = {
+                key: _from_arrow(arrow, table[key].combine_chunks(), table.field(key))
+                for key in keys
+            }
+        yield Episode(f"episode {parts[0].parent.name}", str(parts[0]), columns, padded=True)
+
+
+def _read_table(arrow: Any, path: Path) -> Any:
+    parquet = head(path).startswith(b"PAR1")
+    data = arrow.BufferReader(path.read_bytes())
+    try:
+        if parquet:
+            table = require("pyarrow.parquet", "datasets").ParquetFile(data).read(use_threads=False)
+        else:
+            table = arrow.ipc.open_file(data).read_all()
+        table.validate(full=True)
+    except (arrow.ArrowException, OSError, ValueError) as error:
+        raise DatasetError(f"{path}: the file is cut off or damaged: {error}") from error
+    return table
+
+
+def _from_arrow(arrow: Any, values: Any, field: Any) -> Any:
+    kind = values.type
+    if arrow.types.is_struct(kind):
+        return {f.name: _from_arrow(arrow, values.field(i), f) for i, f in enumerate(kind)}
+    if not arrow.types.is_fixed_size_list(kind):
+        return values.to_numpy(zero_copy_only=False)
+    shape = (field.metadata or {}).get(b"shape", str(kind.list_size).encode())
+    sizes = [int(size) for size in shape.split(b",") if size]
+    return np.reshape(values.flatten().to_numpy(zero_copy_only=False), (len(values), *sizes))

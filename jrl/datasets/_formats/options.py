@@ -1,0 +1,16 @@
+"""The keyword options of `load`, as the readers receive them."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `load`."""
+
+    infos: bool = False
+    max_episode_steps: int | None = None
+    checkpoints: Sequence[int] | None = None
+    cache: Path | None = None
+    progress: bool = True

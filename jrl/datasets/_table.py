@@ -1,0 +1,111 @@
+"""How transitions are held, and the one gather that reads them on the host or on a device."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jrl._files import require_memory
+from jrl.batch import Batch
+from jrl.datasets._disk import by_reference
+from jrl.datasets._frames import STACK, DeviceFrames, Frames
+
+
+def gather(tree: Any, rows: Any) -> Any:
+    """Read `rows`, which are in range and of any shape, from each column."""
+
+    def read(column: Any) -> Any:
+        if isinstance(column, Frames):
+            return column.stacks(np.asarray(rows), 1)[0]
+        if isinstance(column, DeviceFrames):
+            return column.stack(rows)
+        return column.take(rows, axis=0, mode="clip")
+
+    return jax.tree.map(read, tree, is_leaf=lambda node: isinstance(node, DeviceFrames))
+
+
+def row_bytes(tree: Any) -> int:
+    """The size of one row of these columns."""
+    return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """N transitions that point into stored rows, so that no observation is held twice.
+
+    Attributes:
+        stored: Columns nested as a batch, a row for each stored step. Some rows are no transition.
+        rows: `[N]`, each transition's row of `stored`.
+        advance: `[N]`, how many rows later its next observation is: 1, or 0 at a terminal step
+            whose successor was not stored. None if `stored` has `next.observation` itself.
+        outcome: `[N]` each of `terminated`, `truncated` and, if the data has any, `reward`.
+    """
+
+    stored: Batch
+    rows: Any
+    advance: Any
+    outcome: Batch
+
+    # Whether `take` makes use of a random number for each sample.
+    random = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stored = jax.tree.map(by_reference, self.stored)
+        return Table, (stored, self.rows, self.advance, self.outcome)
+
+    def take(self, indices: Any, draws: Any = None) -> Batch:
+        """The batch of these transitions."""
+        rows, frames = gather(self.rows, indices), self.stored["observation"]
+        if isinstance(frames, Frames):
+            batch = gather(self.stored | {"observation": None}, rows)
+            batch["observation"], successor = frames.stacks(np.asarray(rows), 2)
+            batch["next"] = {"observation": successor}
+        else:
+            batch = gather(self.stored, rows)
+            if self.advance is not None:
+                batch["next"] = {"observation": self.successors(indices)}
+        outcome = gather(self.outcome, indices)
+        batch["next"] |= outcome | {"done": outcome["terminated"] | outcome["truncated"]}
+        return batch
+
+    def column(self, key: str, indices: Any) -> Any:
+        """One root key of these transitions, or one of their outcomes."""
+        if key in self.outcome:
+            return gather(self.outcome[key], indices)
+        return gather(self.stored[key], gather(self.rows, indices))
+
+    def successors(self, indices: Any) -> Any:
+        """The next observations of these transitions."""
+        rows = gather(self.rows, indices)
+        if self.advance is None:
+            return gather(self.stored["next"]["observation"], rows)
+        return gather(self.stored["observation"], rows + gather(self.advance, indices))
+
+    def select(self, indices: np.ndarray) -> Self:
+        """These transitions, over the same stored rows."""
+        rows, advance, outcome = gather((self.rows, self.advance, self.outcome), indices)
+        return dataclasses.replace(self, rows=rows, advance=advance, outcome=outcome)
+
+    def compact(self) -> Self:
+        """A copy in plain arrays, without the stored rows that no transition reads."""
+        frames = self.stored["observation"]
+        stacked = isinstance(frames, Frames)
+        used = np.zeros(len(jax.tree.leaves(frames)[0]), bool)
+        for age in range(STACK if stacked else 1):
+            used[self.rows - age] = True
+        if self.advance is not None:
+            used[self.rows + self.advance] = True
+        kept = np.flatnonzero(used)
+        size = len(kept) * row_bytes(self.stored) // (STACK if stacked else 1)
+        require_memory(size, "Moving this dataset to a device", "Use `select`, or `epochs`.")
+        stored = gather(self.stored | {"observation": None} if stacked else self.stored, kept)
+        if stacked:
+            stored["observation"] = DeviceFrames(frames.single(kept))
+        rows = (np.cumsum(used, dtype=self.rows.dtype) - 1)[self.rows]
+        return dataclasses.replace(self, stored=stored, rows=rows)

@@ -1,0 +1,99 @@
+"""Windows of a trajectory, for sequence models."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jrl.batch import Batch
+from jrl.datasets._access import Samples, check_count
+from jrl.datasets._table import Table
+
+
+class Windows(Samples):
+    """The windows that `Dataset.windows` describes, to index, sample, iterate or move."""
+
+    def __repr__(self) -> str:
+        return f"Windows({len(self):,} samples)"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The arguments of `Dataset.windows` that shape a window."""
+
+    history: int
+    horizon: int
+    goal: int
+    goal_gap: int
+    random_goal: bool
+
+    def __post_init__(self) -> None:
+        for name, least in {"history": 1, "horizon": 1, "goal": 0, "goal_gap": 0}.items():
+            check_count(getattr(self, name), name, least)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WindowTable:
+    """M windows over a table.
+
+    Attributes:
+        places: `[M, 3]`: a window's present transition, and its episode's first and last.
+    """
+
+    table: Table
+    places: Any
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def over(cls, table: Table, lengths: np.ndarray, layout: Layout, pad: bool) -> Self:
+        """A window at each transition or, without `pad`, at each where nothing is masked."""
+        stops = np.cumsum(lengths)
+        now = np.arange(len(table))
+        first, last = np.repeat(stops - lengths, lengths), np.repeat(stops - 1, lengths)
+        places = np.stack([now, first, last], -1, dtype=np.int32)
+        if not pad:
+            ahead = max(layout.horizon, layout.goal and layout.goal_gap + layout.goal) - 1
+            places = places[(now - first >= layout.history - 1) & (last - now >= ahead)]
+            if not len(places):
+                raise ValueError(
+                    f"a window without padding needs {layout.history + ahead} transitions, "
+                    f"but the longest episode has {lengths.max()}"
+                )
+        return cls(table, places, layout)
+
+    @property
+    def random(self) -> bool:
+        return self.layout.random_goal and self.layout.goal > 0
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def take(self, indices: Any, draws: Any = None) -> Batch:
+        """The windows at these indices. `draws` place the goals; without them, goals come last."""
+        xp: Any = np if isinstance(self.places, np.ndarray) else jnp
+        layout, table = self.layout, self.table
+        places = self.places.take(indices, axis=0, mode="clip")
+        now, first, last = places[..., 0:1], places[..., 1:2], places[..., 2:3]
+
+        wanted = now + np.arange(1 - layout.history, layout.horizon, dtype=np.int32)
+        steps = xp.minimum(xp.maximum(wanted, first), last)
+        real, past = steps == wanted, np.s_[..., : layout.history]
+        window = {
+            "observation": table.column("observation", steps[past]),
+            "action": table.column("action", steps),
+            "mask": {"observation": real[past].copy(), "action": real},
+        }
+        if layout.goal:
+            earliest = now + layout.goal_gap
+            slack = xp.maximum(last - (layout.goal - 1) - earliest, 0)
+            delay = slack if draws is None else draws[..., None] % (slack + 1)
+            wanted = earliest + delay + np.arange(layout.goal, dtype=np.int32)
+            window["goal"] = table.successors(xp.minimum(wanted, last))
+            window["mask"]["goal"] = wanted <= last
+        return window
+
+    def compact(self) -> Self:
+        return dataclasses.replace(self, table=self.table.compact())
