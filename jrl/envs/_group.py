@@ -1,6 +1,6 @@
 """Gymnasium envs stepped one after another, in this process or inside a worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import Space
 
 from jrl.envs._env import check_signals
+from jrl.envs._host import replace_rows
 from jrl.envs._spaces import Codec
 
 
@@ -59,7 +60,11 @@ class Group:
         first = [env.reset(seed=seed + i)[0] for i, env in enumerate(self.envs)]
         return self.layout.observation.stack(first, check)
 
-    def step(self, actions: list[np.ndarray], truncate: np.ndarray | None, check: bool) -> Outcome:
+    def restart(self, mask: np.ndarray, check: bool) -> list[np.ndarray]:
+        first = [self.envs[i].reset()[0] for i in mask.nonzero()[0]]
+        return self.layout.observation.stack(first, check)
+
+    def step(self, actions: list[np.ndarray], check: bool) -> Outcome:
         layout = self.layout
         each = zip(self.envs, layout.action.unstack(actions), strict=False)
         results = [env.step(action) for env, action in each]
@@ -69,27 +74,14 @@ class Group:
             rewards, terminations, truncations, layout.reward_dtype, check
         )
         extras = layout.extras.stack(infos, check) if layout.extras.leaves else []
-        if truncate is not None:
-            truncated |= truncate
-        ended = (terminated | truncated).nonzero()[0]
-        if ended.size:
-            first = layout.observation.stack([self.envs[i].reset()[0] for i in ended], check)
-            observation = replace_rows(successor, ended, first)
+        done = terminated | truncated
+        if np.count_nonzero(done):
+            observation = replace_rows(successor, done, self.restart(done, check))
         return Outcome(reward, terminated, truncated, successor, extras, observation)
 
     def close(self) -> None:
         for env in self.envs:
             env.close()
-
-
-def replace_rows(
-    leaves: Sequence[np.ndarray], rows: np.ndarray, values: Sequence[np.ndarray]
-) -> list[np.ndarray]:
-    """Copy each leaf, with new values in some rows."""
-    copies = [leaf.copy() for leaf in leaves]
-    for copy, value in zip(copies, values, strict=True):
-        copy[rows] = value
-    return copies
 
 
 def signals(

@@ -106,11 +106,11 @@ class _GymnasiumEnv(HostEnv):
     def _reset(self, seed: int) -> Any:
         return self._layout.observation.tree(self._engine.reset(seed, self.check))
 
-    def _step(self, actions: list[np.ndarray], truncate: np.ndarray | None) -> tuple[Batch, Any]:
-        outcome, tree = (
-            self._engine.step(actions, truncate, self.check),
-            self._layout.observation.tree,
-        )
+    def _restart(self, mask: np.ndarray) -> Any:
+        return self._layout.observation.tree(self._engine.restart(mask, self.check))
+
+    def _step(self, actions: list[np.ndarray]) -> tuple[Batch, Any]:
+        outcome, tree = self._engine.step(actions, self.check), self._layout.observation.tree
         next_ = successor(tree(outcome.successor), *outcome[:3])
         if outcome.extras:
             next_ |= self._layout.extras.tree(outcome.extras)

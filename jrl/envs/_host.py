@@ -1,6 +1,7 @@
 """What all envs that step on the host share: seeding, action checks and a guard on the state."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -36,14 +37,25 @@ class HostEnv(Adapter):
         actions = admit_actions(self.action_spec, action, self.num_envs, np)
         if self.check:
             check_action_values(self.action_spec, actions)
-        if truncate is not None:
-            truncate = np.asarray(truncate, bool)
-            if truncate.shape != (self.num_envs,):
-                raise ValueError(
-                    f"'truncate' has shape {truncate.shape}; expected {(self.num_envs,)}"
-                )
         self._take_turn()
-        return self._calls, *self._step(actions, truncate)
+        self._latest = self._step(actions)
+        return (self._calls, *self._latest) if truncate is None else self.cut_short(truncate)
+
+    def cut_short(self, truncate: Any) -> Step:
+        """End episodes at the step just taken, and return that step's results anew."""
+        truncate = np.asarray(truncate, bool)
+        if truncate.shape != (self.num_envs,):
+            raise ValueError(f"'truncate' has shape {truncate.shape}; expected {(self.num_envs,)}")
+        if np.count_nonzero(truncate):
+            self._take_turn()
+            next_, observation = self._latest
+            if (running := truncate & ~next_["done"]).any():
+                leaves, structure = jax.tree.flatten(observation)
+                first = jax.tree.leaves(self._restart(running))
+                observation = structure.unflatten(replace_rows(leaves, running, first))
+            flags = {name: next_[name] | truncate for name in ("truncated", "done")}
+            self._latest = next_ | flags, observation
+        return self._calls, *self._latest
 
     def close(self) -> None:
         if not self._closed:
@@ -60,12 +72,26 @@ class HostEnv(Adapter):
         """Start every episode, and return the observation."""
 
     @abc.abstractmethod
-    def _step(self, actions: list[np.ndarray], truncate: np.ndarray | None) -> tuple[Batch, Any]:
+    def _step(self, actions: list[np.ndarray]) -> tuple[Batch, Any]:
         """Step on the action's leaves. Return `next` and the observation, in private memory."""
+
+    @abc.abstractmethod
+    def _restart(self, mask: np.ndarray) -> Any:
+        """Start new episodes in some envs, and return the observation of those alone."""
 
     @abc.abstractmethod
     def _close(self) -> None:
         """Release the simulator."""
+
+
+def replace_rows(
+    leaves: Sequence[np.ndarray], rows: np.ndarray, values: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Copy each leaf, with new values in some rows."""
+    copies = [leaf.copy() for leaf in leaves]
+    for copy, value in zip(copies, values, strict=True):
+        copy[rows] = value
+    return copies
 
 
 def cast(array: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The skeleton of a transform: an env around an env, written once for NumPy and JAX."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from jrl.batch import Batch
 from jrl.envs._env import Env, Step
+from jrl.envs._host import HostEnv
 from jrl.specs import Box
 
 
@@ -41,13 +43,16 @@ class Transform(Env):
         return restart(self, key, None)
 
     def step(self, state: Any, action: Any, truncate: Any = None) -> Step:
-        action, truncate = self._before(state.own, action, truncate)
-        inner, next_, observation = self.env.step(state.inner, action, truncate)
-        own, next_, observation = self._after(state.own, next_, observation)
-        return Layer(inner, own), next_, observation
+        return self._around(self.env.step, state, action, truncate)
 
     def close(self) -> None:
         self.env.close()
+
+    def _around(self, step: Callable[..., Step], state: Any, action: Any, truncate: Any) -> Step:
+        action, truncate = self._before(state.own, action, truncate)
+        inner, next_, observation = step(state.inner, action, truncate)
+        own, next_, observation = self._after(state.own, next_, observation)
+        return Layer(inner, own), next_, observation
 
     def _changed_specs(self) -> dict[str, Any]:
         """Check the settings, and return the specs that differ from the inner env's."""
@@ -99,6 +104,17 @@ def restart(env: Env, key: jax.Array, earlier: Any) -> tuple[Any, Any]:
     inner, observation = restart(env.env, key, None if earlier is None else earlier.inner)
     own, observation = env._start(observation, None if earlier is None else earlier.own)
     return Layer(inner, own), observation
+
+
+def retake(env: Env, state: Any, action: Any, truncate: Any) -> Step:
+    """Amend the step that was just taken from `state`, so that it also ends these episodes."""
+    if isinstance(env, Transform):
+        return env._around(functools.partial(retake, env.env), state, action, truncate)
+    if isinstance(env, HostEnv):
+        return env.cut_short(truncate)
+    if not env.jittable:
+        raise TypeError(f"{type(env).__name__} cannot restart some of its envs after a step")
+    return env.step(state, action, truncate)
 
 
 def layers(env: Env) -> Iterator[Env]:

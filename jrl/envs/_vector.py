@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from jrl.envs._group import Layout, Outcome, replace_rows, signals
+from jrl.envs._group import Layout, Outcome, signals
+from jrl.envs._host import replace_rows
 
 _PROBE_STEPS = 20
 
@@ -27,39 +28,33 @@ class Vector:
     def reset(self, seed: int, check: bool) -> list[np.ndarray]:
         return self._read(self.env.reset(seed=seed)[0], check)
 
-    def step(self, actions: list[np.ndarray], truncate: np.ndarray | None, check: bool) -> Outcome:
+    def step(self, actions: list[np.ndarray], check: bool) -> Outcome:
         layout = self.layout
         returned, *rest, info = self.env.step(layout.action.tree(layout.action.write(actions)))
         reward, terminated, truncated = signals(*rest, layout.reward_dtype, check)
         successor = observation = self._read(returned, check)
-        unreset = terminated | truncated
-        if self.mode == AutoresetMode.SAME_STEP and unreset.any():
-            ended = unreset.nonzero()[0]
-            final = layout.observation.stack(_final_observations(info, ended), check)
-            successor = replace_rows(observation, ended, final)
-            unreset = np.zeros_like(unreset)
-        if truncate is not None:
-            unreset |= truncate & ~(terminated | truncated)
-            truncated |= truncate
-        if unreset.any():
-            rows = unreset.nonzero()[0]
-            first = self._read(self._reset_some(unreset), check)
-            observation = replace_rows(observation, rows, [leaf[rows] for leaf in first])
+        done = terminated | truncated
+        if done.any() and self.mode == AutoresetMode.SAME_STEP:
+            final = layout.observation.stack(_final_observations(info, done.nonzero()[0]), check)
+            successor = replace_rows(observation, done, final)
+        elif done.any():
+            observation = replace_rows(successor, done, self.restart(done, check))
         return Outcome(reward, terminated, truncated, successor, [], observation)
+
+    def restart(self, mask: np.ndarray, check: bool) -> list[np.ndarray]:
+        if not self.resets_singly:
+            raise ValueError(
+                f"{self.env} cannot cut one episode short: it ignores `reset_mask`. "
+                "Pass from_gymnasium an id or a factory, or set the time limit on the env itself."
+            )
+        observation, _ = self.env.reset(options={"reset_mask": mask})
+        return [leaf[mask] for leaf in self._read(observation, check)]
 
     def close(self) -> None:
         self.env.close()
 
     def _read(self, observation: Any, check: bool) -> list[np.ndarray]:
         return self.layout.observation.read(observation, self.env.num_envs, check)
-
-    def _reset_some(self, mask: np.ndarray) -> Any:
-        if not self.resets_singly:
-            raise ValueError(
-                f"{self.env} cannot cut one episode short: it ignores `reset_mask`. "
-                "Pass from_gymnasium an id or a factory, or set the time limit on the env itself."
-            )
-        return self.env.reset(options={"reset_mask": mask})[0]
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:

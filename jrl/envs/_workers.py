@@ -49,7 +49,7 @@ class Workers:
         with self._watch(), _keep_children_off_accelerators():
             AsyncVectorEnv.__init__(
                 self._vector,
-                [functools.partial(_Member, len(share), *sizes) for share in self._shares],
+                [functools.partial(_Member, share, *sizes) for share in self._shares],
                 copy=False,
                 context="spawn",
                 autoreset_mode=AutoresetMode.DISABLED,
@@ -57,16 +57,14 @@ class Workers:
             self._raise_first(self._vector.call("build", recipe))
 
     def reset(self, seed: int, check: bool) -> list[np.ndarray]:
-        seeds: Any = [seed + int(share[0]) for share in self._shares]
-        with self._watch():
-            data, info = self._vector.reset(seed=seeds, options={"check": check})
-            self._raise_first(info.get("error", ()))
-        return self._take(data, self._records.observation)
+        return self._reset(seed, np.ones(len(self._rows), bool), check)
 
-    def step(self, actions: list[np.ndarray], truncate: np.ndarray | None, check: bool) -> Outcome:
+    def restart(self, mask: np.ndarray, check: bool) -> list[np.ndarray]:
+        return [leaf[mask] for leaf in self._reset(None, mask, check)]
+
+    def step(self, actions: list[np.ndarray], check: bool) -> Outcome:
         records, orders, rows = self._records, self._orders, self._rows
         orders["check"] = check
-        orders["truncate"][rows] = False if truncate is None else truncate
         for field, action in zip(records.action, actions, strict=True):
             orders[field][rows] = action
         with self._watch():
@@ -90,6 +88,12 @@ class Workers:
                 self._vector.close()
         finally:
             self._kill()
+
+    def _reset(self, seed: int | None, mask: np.ndarray, check: bool) -> list[np.ndarray]:
+        with self._watch():
+            data, info = self._vector.reset(options={"seed": seed, "mask": mask, "check": check})
+            self._raise_first(info.get("error", ()))
+        return self._take(data, self._records.observation)
 
     def _take(self, data: np.ndarray, fields: list[str]) -> list[np.ndarray]:
         table = data.reshape(-1).view(self._records.outcome)
@@ -153,7 +157,7 @@ class _Records:
         successor = fields("successor", layout.observation)
         observation = fields("observation", layout.observation)
         signals = list(zip(_SIGNALS, (layout.reward_dtype, bool, bool), strict=True))
-        self.order = np.dtype([*action, ("truncate", bool), ("check", bool)], align=True)
+        self.order = np.dtype([*action, ("check", bool)], align=True)
         self.outcome = np.dtype([*successor, *observation, *extras, *signals], align=True)
         self.action, self.extras, self.successor, self.observation = (
             [name for name, *_ in group] for group in (action, extras, successor, observation)
@@ -163,11 +167,11 @@ class _Records:
 class _Member(gymnasium.Env):
     """A group as Gymnasium's worker sees it. Errors go back as text, which always pickles."""
 
-    def __init__(self, size: int, outcome_bytes: int, order_bytes: int) -> None:
+    def __init__(self, share: np.ndarray, outcome_bytes: int, order_bytes: int) -> None:
         self.metadata = {}
         self.observation_space = gymnasium.spaces.Box(0, 255, (outcome_bytes,), np.uint8)
         self.action_space = gymnasium.spaces.Box(0, 255, (order_bytes,), np.uint8)
-        self._size = size
+        self._share, self._size = share, len(share)
         self._data = np.zeros(outcome_bytes, np.uint8)
 
     def build(self, recipe: bytes) -> str:
@@ -182,8 +186,13 @@ class _Member(gymnasium.Env):
         return ""
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        seed, mask, check = options["seed"], options["mask"][self._share], options["check"]
         try:
-            self._put(self._records.observation, self._group.reset(seed, options["check"]))
+            if seed is not None:
+                first = self._group.reset(seed + int(self._share[0]), check)
+                self._put(self._records.observation, first)
+            elif mask.any():
+                self._put(self._records.observation, self._group.restart(mask, check), mask)
         except Exception:
             return self._data, {"error": traceback.format_exc()}
         return self._data, {}
@@ -193,7 +202,7 @@ class _Member(gymnasium.Env):
         orders = action.view(records.order)[: self._size]
         try:
             actions = [orders[field] for field in records.action]
-            outcome = self._group.step(actions, orders["truncate"], orders["check"][0])
+            outcome = self._group.step(actions, orders["check"][0])
             self._put(_SIGNALS, outcome[:3])
             self._put(records.successor, outcome.successor)
             self._put(records.extras, outcome.extras)
@@ -205,9 +214,9 @@ class _Member(gymnasium.Env):
     def release(self) -> None:
         self._group.close()
 
-    def _put(self, fields: list[str], arrays: Any) -> None:
+    def _put(self, fields: list[str], arrays: Any, rows: Any = ...) -> None:
         for field, array in zip(fields, arrays, strict=True):
-            self._table[field] = array
+            self._table[field][rows] = array
 
 
 @contextlib.contextmanager

@@ -1,0 +1,185 @@
+"""A TorchRL env as a jrl host env."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torchrl.envs import AutoResetEnv, EnvBase
+
+from bridge.envs._entries import Entry, entries, nest
+from jrl.batch import Batch
+from jrl.envs import Env
+from jrl.envs._env import check_signals, successor
+from jrl.envs._host import HostEnv, replace_rows
+from jrl.envs._step_mdp import Key
+from jrl.envs._transform import reward_spec
+from jrl.specs import Box, Discrete
+
+# What StepCounter, RewardSum, InitTracker and TrajCounter add. A policy is not meant to see it.
+_BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count")
+_FLAGS = ("done", "terminated", "truncated")
+
+
+def from_torchrl(
+    env: EnvBase, *, observation_keys: Sequence[Key] | None = None, check: bool = False
+) -> Env:
+    """Make a jrl host env from any `EnvBase`: batched, transformed or parallel.
+
+    The batch axes become one, of `num_envs` (1 if there are none). One-hot values become integers,
+    and a lazy stack of unlike agents a tuple of dicts. An observation or action with a single
+    entry is that entry itself; with more it is a dict. `next["reward"]` sums all the rewards.
+    Everything else that the env returns is in `next`, under its own keys.
+
+    Args:
+        env: The env. Closing the result closes it.
+        observation_keys: The entries that the policy sees; a nested key is a tuple. By default,
+            all but `step_count`, `episode_reward`, `is_init` and `traj_count`.
+        check: Compare what the env returns with its specs on every step, before any cast.
+
+    Example:
+        >>> from torchrl.envs import GymEnv
+        >>> env = from_torchrl(GymEnv("CartPole-v1"))
+        >>> env.num_envs, env.action_spec
+        (1, Discrete(2, (), int32))
+    """
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"expected a TorchRL EnvBase; got {env!r}")
+    if isinstance(env, AutoResetEnv) or vars(env).get("_torchrl_native_autoreset"):
+        warnings.warn(
+            "this env resets itself and loses each episode's final observation. TorchRL fills in "
+            "NaN or 0 there, so do not bootstrap from 'next.observation' where it is truncated.",
+            stacklevel=2,
+        )
+    return _FromTorchRL(env, observation_keys, check)
+
+
+class _Tree:
+    """Entries, nested as jrl shows them."""
+
+    def __init__(self, found: list[Entry], unwrap: bool) -> None:
+        tree = nest([entry.path for entry in found], found)
+        while unwrap and isinstance(tree, dict) and len(tree) == 1:
+            (tree,) = tree.values()
+        self.entries, self.structure = jax.tree.flatten(tree)
+        self.spec = self.structure.unflatten(entry.spec for entry in self.entries)
+
+
+class _FromTorchRL(HostEnv):
+    def __init__(self, env: EnvBase, keys: Sequence[Key] | None, check: bool) -> None:
+        self._env, self._batch, self.check = env, tuple(env.batch_size), check
+        self.num_envs, ndim = math.prod(self._batch), len(self._batch)
+        observed, others = _split(entries(env.full_observation_spec, ndim), keys)
+        self._rewards = entries(env.full_reward_spec, ndim)
+        flags = entries(env.full_done_spec, ndim)
+        # The root's flags rule. Without them, an episode ends when any agent's does.
+        self._rooted = any(entry.path == ("done",) for entry in flags)
+        self._flags = [
+            e for e in flags if e.path[-1] in _FLAGS and (len(e.path) == 1) == self._rooted
+        ]
+        others += [entry for entry in flags if entry.name not in _FLAGS]
+        if [(entry.name, math.prod(entry.spec.shape)) for entry in self._rewards] != [
+            ("reward", 1)
+        ]:
+            others += self._rewards
+        self._observation = _Tree(observed, unwrap=True)
+        self._action = _Tree(entries(env.full_action_spec, ndim), unwrap=True)
+        self._extras = _Tree([_squeezed(entry) for entry in others], unwrap=False)
+        self.observation_spec, self.action_spec = self._observation.spec, self._action.spec
+        self.extras_spec = _renamed(self._extras.spec)
+        self._reward_dtype = reward_spec().dtype
+
+    @torch.no_grad()
+    def _reset(self, seed: int) -> Any:
+        self._env.set_seed(seed)
+        self._td = self._env.reset()
+        return self._read(self._observation, self._td)
+
+    @torch.no_grad()
+    def _restart(self, mask: np.ndarray) -> Any:
+        env = self._env
+        for key, (done_key, *_) in zip(env.reset_keys, env.done_keys_groups, strict=True):
+            spec = env.full_done_spec[done_key]
+            rows = torch.tensor(mask).reshape(self._batch + (1,) * (spec.ndim - len(self._batch)))
+            self._td.set(key, rows.expand(spec.shape).clone())
+        self._td = env.reset(self._td, select_reset_only=True)
+        return jax.tree.map(lambda x: x[mask], self._read(self._observation, self._td))
+
+    @torch.no_grad()
+    def _step(self, actions: list[np.ndarray]) -> tuple[Batch, Any]:
+        for entry, action in zip(self._action.entries, actions, strict=True):
+            entry.write(self._td, self._batch, action)
+        taken, self._td = self._env.step_and_maybe_reset(self._td)
+        next_ = self._successor(taken.get("next"))
+        done = next_["done"]
+        if not np.count_nonzero(done):
+            return next_, next_["observation"]
+        if self._rooted:
+            return next_, self._read(self._observation, self._td)
+        # TorchRL has restarted only the agents that ended.
+        first = jax.tree.leaves(self._restart(done))
+        leaves = replace_rows(jax.tree.leaves(next_["observation"]), done, first)
+        return next_, self._observation.structure.unflatten(leaves)
+
+    def _close(self) -> None:
+        self._env.close(raise_if_closed=False)
+
+    def _successor(self, td: Any) -> Batch:
+        reward = np.zeros(self.num_envs, self._reward_dtype)
+        for entry in self._rewards:
+            reward += entry.read(td, self._batch, self.check).reshape(self.num_envs, -1).sum(1)
+        flags = {name: np.zeros(self.num_envs, bool) for name in _FLAGS}
+        for entry in self._flags:
+            flag = entry.read(td, self._batch, self.check).reshape(self.num_envs, -1)
+            flags[str(entry.path[-1])] |= flag.any(1)
+        terminated = flags["terminated"]
+        truncated = flags["truncated"] | (flags["done"] & ~terminated)
+        if self.check:
+            check_signals(reward, terminated, truncated)
+        next_ = successor(self._read(self._observation, td), reward, terminated, truncated)
+        return next_ | _renamed(self._read(self._extras, td))
+
+    def _read(self, tree: _Tree, td: Any) -> Any:
+        return tree.structure.unflatten([e.read(td, self._batch, self.check) for e in tree.entries])
+
+
+def _split(found: list[Entry], keys: Sequence[Key] | None) -> tuple[list[Entry], list[Entry]]:
+    """Tell the entries that the policy sees from the others."""
+    if keys is None:
+        seen = [entry for entry in found if entry.path[-1] not in _BOOKKEEPING]
+    else:
+        seen = []
+        for key in [keys] if isinstance(keys, str) else keys:
+            prefix = [key] if isinstance(key, str) else list(key)
+            under = [
+                e
+                for e in found
+                if [s for s in e.path if isinstance(s, str)][: len(prefix)] == prefix
+            ]
+            if not under:
+                raise KeyError(
+                    f"the env has no observation {key!r}: it has {[e.name for e in found]}"
+                )
+            seen += [entry for entry in under if entry not in seen]
+    return seen, [entry for entry in found if entry not in seen]
+
+
+def _renamed(extras: dict[str, Any]) -> dict[str, Any]:
+    """Give new names to the entries whose own are taken in `next`."""
+    return {f"env_{k}" if k in ("observation", "reward") else k: v for k, v in extras.items()}
+
+
+def _squeezed(entry: Entry) -> Entry:
+    """Drop the unit axis that TorchRL puts after a number."""
+    spec = entry.spec
+    if spec.shape[-1:] != (1,):
+        return entry
+    if isinstance(spec, Discrete):
+        spec = Discrete(spec.high[..., 0].astype(int) + 1, spec.shape[:-1], spec.dtype)
+    else:
+        spec = Box(spec.shape[:-1], spec.dtype, spec.low[..., 0], spec.high[..., 0])
+    return dataclasses.replace(entry, spec=spec)
