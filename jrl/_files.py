@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_STAGING = ".partial"
+_SCRATCH = ".jrl-scratch"
 
 
 def format_bytes(count: float) -> str:
@@ -80,19 +80,7 @@ def publish(path: Path) -> Iterator[Path]:
         'whole'
         >>> shutil.rmtree(path.parent)
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{path.name}."
-    with contextlib.ExitStack() as stack:
-        # A live writer holds the lock of its staging folder. The parent's lock covers the moment
-        # between making that folder and locking it.
-        with _lock(path.parent, wait=True):
-            for other in path.parent.glob(f"{glob.escape(prefix)}*{_STAGING}"):
-                with _lock(other, wait=False) as abandoned:
-                    if abandoned:
-                        shutil.rmtree(other, ignore_errors=True)
-            staging = Path(tempfile.mkdtemp(_STAGING, prefix, path.parent))
-            stack.enter_context(_lock(staging, wait=False))
-        stack.callback(shutil.rmtree, staging, ignore_errors=True)
+    with scratch(path.parent, f".{path.name}.") as staging:
         draft = staging / path.name
         yield draft
         for part in (*draft.rglob("*"), draft):
@@ -103,6 +91,24 @@ def publish(path: Path) -> Iterator[Path]:
             if not (draft.is_dir() and path.is_dir() and any(path.iterdir())):
                 raise
         _sync(path.parent)
+
+
+@contextlib.contextmanager
+def scratch(parent: Path, prefix: str) -> Iterator[Path]:
+    """Yield a private folder, and remove it afterwards, along with any that dead processes left."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        # A live owner holds the lock of its folder. The parent's lock covers the moment between
+        # making that folder and locking it.
+        with _lock(parent, wait=True):
+            for other in parent.glob(f"{glob.escape(prefix)}*{_SCRATCH}"):
+                with _lock(other, wait=False) as abandoned:
+                    if abandoned:
+                        shutil.rmtree(other, ignore_errors=True)
+            folder = Path(tempfile.mkdtemp(_SCRATCH, prefix, parent.absolute()))
+            stack.enter_context(_lock(folder, wait=False))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
 
 
 @contextlib.contextmanager

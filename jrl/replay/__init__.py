@@ -1,0 +1,17 @@
+"""Replay buffers on the device, in RAM and on disk, with the same calls and samplers."""
+
+from jrl.replay._device import Buffer
+from jrl.replay._frames import FrameStack
+from jrl.replay._host import HostBuffer
+from jrl.replay._samplers import Prioritized, Sampler, Slices, Uniform, WithoutReplacement
+
+__all__ = [
+    "Buffer",
+    "FrameStack",
+    "HostBuffer",
+    "Prioritized",
+    "Sampler",
+    "Slices",
+    "Uniform",
+    "WithoutReplacement",
+]

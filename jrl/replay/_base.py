@@ -1,0 +1,174 @@
+"""What the two kinds of buffer share."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jrl.batch import Batch, Scalar
+from jrl.replay._frames import FrameStack
+from jrl.replay._layout import Layout, whole
+from jrl.replay._ops import Array, HostOps, Ops
+from jrl.replay._ring import Ring
+from jrl.replay._samplers import (
+    Prioritized,
+    Sampler,
+    Slices,
+    State,
+    Uniform,
+    WithoutReplacement,
+    check_number,
+)
+from jrl.replay._store import Store
+
+_MOST_ROWS = 2**29  # Indices, their sums and the nodes of a sum tree all fit int32.
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class BaseBuffer:
+    _store: Store
+    _ring: Ring
+    sampler: Sampler
+    _state: State
+
+    @property
+    def size(self) -> Any:
+        """How many transitions are held, over all envs."""
+        return self._ring.size
+
+    @property
+    def capacity(self) -> int:
+        return self._ring.capacity
+
+    @property
+    def num_envs(self) -> int:
+        return self._ring.num_envs
+
+    @property
+    def can_sample(self) -> Any:
+        """Whether there is anything to draw: a transition, or for `Slices` a whole slice."""
+        return self.sampler._available(self._state, self._ring) > 0
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes set aside for transitions."""
+        return self._store.nbytes
+
+    def indices(self) -> np.ndarray:
+        """The indices of the held transitions, oldest first, for `read`. Not for use inside jit.
+
+        They are `[size]`, or `[steps, num_envs]` if there are several envs.
+        """
+        ring = self._ring.moved(int(self._ring.cursor), int(self._ring.size))
+        index = ring.oldest(HostOps, ring.size)
+        return index.reshape(-1, self.num_envs) if self.num_envs > 1 else index
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(size={self.size}, capacity={self.capacity}, "
+            f"num_envs={self.num_envs}, sampler={type(self.sampler).__name__})"
+        )
+
+    def _require_data(self) -> None:
+        available = self.sampler._available(self._state, self._ring)
+        if not isinstance(available, jax.core.Tracer) and not np.asarray(available):
+            if isinstance(self.sampler, Slices) and self.size:
+                raise ValueError(
+                    f"cannot sample: no episode in the buffer has {self.sampler.length} steps"
+                )
+            raise ValueError("cannot sample: the buffer is empty")
+
+    def _require_held(self, index: np.ndarray) -> None:
+        held = self._ring.moved(int(self._ring.cursor), int(self.size)).holds(index.astype(int))
+        if not held.all():
+            raise IndexError(f"the buffer holds no transition at index {index[~held].flat[0]}")
+
+    def _epoch(self, batch_size: int) -> Iterator[int] | None:
+        """The lengths of the batches of one epoch, if the sampler has epochs."""
+        if not isinstance(self.sampler, WithoutReplacement):
+            return None
+        size = int(self.size)
+        return (min(batch_size, size - start) for start in range(0, size, batch_size))
+
+
+def plan(
+    layout: Layout,
+    capacity: int,
+    sampler: Sampler | None,
+    num_envs: int,
+    frames: FrameStack | Sequence[FrameStack],
+) -> tuple[Store, Ring, Sampler]:
+    """Check the settings of a new buffer, and lay it out without allocating anything."""
+    capacity, num_envs = whole("capacity", capacity), whole("num_envs", num_envs)
+    if capacity < num_envs:
+        raise ValueError(f"a capacity of {capacity} cannot hold one step of {num_envs} envs")
+    sampler = Uniform() if sampler is None else sampler
+    if not isinstance(sampler, Sampler):
+        raise TypeError(f"'sampler' is {sampler!r}; expected one such as Uniform()")
+    stacks = list(frames) if isinstance(frames, Sequence) else [frames]
+    if not all(isinstance(stack, FrameStack) for stack in stacks):
+        raise TypeError(f"'frames' is {frames!r}; expected one or more such as FrameStack(4)")
+    if layout.under("index"):
+        raise ValueError(
+            "the example has 'index', which sampling would overwrite: drop or rename it"
+        )
+    ring = Ring(0, 0, capacity - capacity % num_envs, num_envs, bool(stacks))
+    sampler._check(layout, ring)
+    return Store.plan(layout, ring, stacks), ring, sampler
+
+
+def sampler_bytes(sampler: Sampler, ring: Ring) -> int:
+    """An upper bound on the size of a sampler's state."""
+    return ring.capacity * (
+        32 if isinstance(sampler, Prioritized) else 4 * isinstance(sampler, Slices)
+    )
+
+
+def require_indexable(store: Store) -> None:
+    rows = max(leaf.shape[0] for leaf in jax.tree.leaves(store) if leaf.shape)
+    if rows > _MOST_ROWS:
+        raise ValueError(f"a buffer has at most {_MOST_ROWS:,} rows, and this needs {rows:,}")
+
+
+def add(
+    ops: Ops, store: Store, state: State, ring: Ring, sampler: Sampler, rows: list[Array]
+) -> tuple[Store, State, Ring]:
+    """Append checked rows. Of more than fit, the last are kept, where they would have ended up."""
+    count, capacity = len(rows[0]), ring.capacity
+    # Whole laps before the last leave no trace, and a first piece brings the cursor into place.
+    pieces = [rows]
+    if count > capacity:
+        first = slice(-capacity - count % capacity, -capacity)
+        pieces = [[leaf[first] for leaf in rows], [leaf[-capacity:] for leaf in rows]]
+    for piece in pieces:
+        if len(piece[0]):
+            store, write = store.write(ops, ring, piece)
+            state, ring = sampler._added(ops, state, store, write), write.after
+    return store, state, ring
+
+
+def read(ops: Ops, store: Store, ring: Ring, index: Array, n: int, gamma: Scalar | None) -> Batch:
+    return store.read(ops, index) if n == 1 else store.read_n_step(ops, ring, index, n, gamma)
+
+
+def check_options(n_step: int, gamma: Scalar | None, beta: Scalar | None = None) -> None:
+    if whole("n_step", n_step) > 1 and gamma is None:
+        raise ValueError("n_step needs the 'gamma' that the loss will use")
+    if gamma is not None:
+        check_number("gamma", gamma)
+    if beta is not None:
+        check_number("beta", beta)
+
+
+def check_index(index: Array) -> Array:
+    if index.dtype.kind not in "iu":
+        raise TypeError(f"the index has dtype {index.dtype}; expected integers")
+    return index
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser()

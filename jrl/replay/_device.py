@@ -1,0 +1,283 @@
+"""The buffer that lives on the device."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jrl import _files
+from jrl._dtypes import narrow
+from jrl.batch import Batch, Scalar
+from jrl.replay import _base, _saving
+from jrl.replay._frames import FrameStack
+from jrl.replay._layout import Layout, whole
+from jrl.replay._ops import DeviceOps, expand
+from jrl.replay._ring import Ring
+from jrl.replay._samplers import Prioritized, Sampler, State
+from jrl.replay._store import Store
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(eq=False, repr=False)
+class Buffer(_base.BaseBuffer):
+    """A replay buffer that is a pytree of device arrays, for use inside `jit`, `scan` and `vmap`.
+
+    `add`, `update_priority` and `truncate` work in place by donation: go on with the buffer that
+    they return. A jitted function of your own that returns the buffer should donate it too.
+
+    Example:
+        >>> buffer = Buffer.create({"observation": jnp.zeros(3), "action": 0}, capacity=100)
+        >>> buffer = buffer.add({"observation": jnp.ones((10, 3)), "action": jnp.arange(10)})
+        >>> buffer, batch = buffer.sample(jax.random.key(0), 4)
+        >>> int(buffer.size), batch["observation"].shape, sorted(batch)
+        (10, (4, 3), ['action', 'index', 'observation'])
+    """
+
+    @classmethod
+    def create(
+        cls,
+        example: Batch,
+        capacity: int,
+        sampler: Sampler | None = None,
+        *,
+        num_envs: int = 1,
+        frames: FrameStack | Sequence[FrameStack] = (),
+    ) -> "Buffer":
+        """Make an empty buffer.
+
+        Args:
+            example: One transition, without batch axes. Only its shapes and dtypes are read.
+            capacity: Transitions over all envs, rounded down to a multiple of `num_envs`.
+            sampler: `Uniform()` by default.
+            num_envs: The N of the `[T, N]` rollouts that will be added.
+            frames: The keys that are stacks of frames, so that each frame is stored once.
+
+        Raises:
+            MemoryError: The device has no room for it.
+        """
+        layout = Layout.of(example, narrow=True)
+        store, ring, sampler = _base.plan(layout, capacity, sampler, num_envs, frames)
+        _require_room(store, ring, sampler)
+        return cls._of(store.allocate(jnp.zeros), ring, sampler, sampler._create(DeviceOps, ring))
+
+    @classmethod
+    def _of(cls, store: Store, ring: Ring, sampler: Sampler, state: State) -> "Buffer":
+        ring = jax.tree.map(lambda x: jnp.array(x, jnp.int32), ring)
+        return cls(store, ring, jax.tree.map(lambda x: jnp.array(x, jnp.float32), sampler), state)
+
+    def add(self, batch: Batch) -> "Buffer":
+        """Append `[T, num_envs]` steps, overwriting the oldest. Donates this buffer, not `batch`.
+
+        With one env `[T]` will do, and with several `[num_envs]` is a single step.
+
+        Raises:
+            ValueError: A key, shape or dtype does not fit. The buffer is untouched.
+        """
+        leaves = self._store.layout.flatten(batch)
+        if not all(isinstance(leaf, jax.Array) for leaf in leaves):
+            # Checked here, before JAX narrows them unseen. Copied, since JAX reads them later.
+            rows = self._store.layout.rows(leaves, self.num_envs)
+            leaves = [
+                (x if isinstance(x, jax.Array) else x.copy())
+                .view(field.dtype)
+                .reshape(len(x) // self.num_envs, self.num_envs, *field.shape)
+                for field, x in zip(self._store.layout.fields, rows, strict=True)
+            ]
+        store, state, ring = _add(self._store, self._state, self._ring, self.sampler, leaves)
+        return Buffer(store, ring, self.sampler, state)
+
+    def sample(
+        self,
+        key: jax.Array,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: Scalar | None = None,
+        beta: Scalar | None = None,
+    ) -> tuple["Buffer", Batch]:
+        """Draw a batch, with its `index` and, if prioritised, its `priority_weight`.
+
+        Inside jit, a buffer with nothing to draw gives the index -1, a weight of 0, NaN for every
+        other float and 0 for the rest. `can_sample` tells beforehand.
+
+        Args:
+            n_step: Above 1, each transition spans up to so many steps, as `estimators.n_step`
+                makes them, and `steps_to_next_obs` says how many.
+            gamma: The discount within those steps.
+            beta: For `Prioritized`, the exponent to use this time. Other samplers ignore it.
+
+        Raises:
+            ValueError: There is nothing to draw, and that is known.
+        """
+        _base.check_options(n_step, gamma, beta)
+        self._require_data()
+        changed, batch = _sample(self, key, whole("batch_size", batch_size), n_step, gamma, beta)
+        return self._with(changed), batch
+
+    def update_priority(self, index: ArrayLike, td_error: ArrayLike) -> "Buffer":
+        """Set the priority of rows to |td_error|. Donates this buffer's priorities.
+
+        Further axes of `td_error`, such as agents, are reduced by their maximum. A NaN or infinite
+        error leaves its row as it was, and so does an index that holds nothing. The last of a
+        repeated index wins. Without `Prioritized` this does nothing.
+        """
+        if not isinstance(self.sampler, Prioritized):
+            return self
+        if not isinstance(index, jax.Array):
+            index = narrow(np.array(index), "index")
+        if not isinstance(td_error, jax.Array):
+            td_error = np.array(td_error)
+        state = _update(self._state, self._ring, self.sampler, index, td_error)
+        return Buffer(self._store, self._ring, self.sampler, state)
+
+    def truncate(self) -> "Buffer":
+        """End each env's unfinished episode as truncated. Donates this buffer.
+
+        Call it before adding steps that do not follow on from the last ones, as after a restart.
+        """
+        store, state = _truncate(self._store, self._state, self._ring, self.sampler)
+        return Buffer(store, self._ring, self.sampler, state)
+
+    def read(self, index: ArrayLike, *, n_step: int = 1, gamma: Scalar | None = None) -> Batch:
+        """The transitions at `index`, of any shape.
+
+        Raises:
+            IndexError: An index holds nothing. Inside jit it reads as an empty buffer's draw does.
+        """
+        _base.check_options(n_step, gamma)
+        if not isinstance(index, jax.Array):
+            index = narrow(np.array(index), "index")
+        _base.check_index(index)
+        if not any(isinstance(x, jax.core.Tracer) for x in (index, self.size)):
+            self._require_held(np.asarray(index))
+        return _read(self._store, self._ring, index, n_step, gamma)
+
+    def batches(
+        self, key: jax.Array, batch_size: int, *, n_step: int = 1, gamma: Scalar | None = None
+    ) -> Iterator[Batch]:
+        """Iterate over batches: one whole epoch for `WithoutReplacement`, else without end."""
+        _base.check_options(n_step, gamma)
+        self._require_data()
+        batch_size = whole("batch_size", batch_size)
+        lengths = self._epoch(batch_size)
+        restart = {} if lengths is None else {"position": jnp.zeros((), jnp.int32)}
+
+        def iterate(buffer: Buffer, key: jax.Array) -> Iterator[Batch]:
+            for length in lengths or itertools.repeat(batch_size):
+                key, changed, batch = _next(buffer, key, length, n_step, gamma)
+                buffer = buffer._with(changed)
+                yield batch
+
+        return iterate(self._with(restart), key)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole buffer to one file. If that fails, an earlier file stays as it was."""
+        _saving.save(_base.as_path(path), self._store, self._ring, self.sampler, self._state)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Buffer":
+        """Open what either kind of buffer saved.
+
+        Raises:
+            ValueError: The file is damaged, or from a newer jrl.
+        """
+        with _saving.Saved(_base.as_path(path)) as saved:
+            if saved.ragged:
+                raise ValueError(f"{path} holds items of unlike shapes: open it as a HostBuffer")
+            _require_room(saved.store, saved.ring, saved.sampler)
+            store, state = saved.fill(saved.store.allocate(np.zeros))
+        fields = store.layout.fields
+        layout = Layout.of(store.layout.treedef.unflatten(fields), narrow=True)
+        columns = tuple(narrow(c, f.name) for c, f in zip(store.columns, fields, strict=True))
+        frames = tuple(
+            state | {"frames": narrow(state["frames"], pool.stack.key)}
+            for state, pool in zip(store.frames, store.pools, strict=True)
+        )
+        # `jnp.array` makes arrays that XLA owns, and only those can be donated.
+        store, state = jax.tree.map(jnp.array, (Store(columns, frames, layout, store.pools), state))
+        return cls._of(store, saved.ring, saved.sampler, state)
+
+    def _with(self, changed: State) -> "Buffer":
+        if not changed:
+            return self
+        return Buffer(self._store, self._ring, self.sampler, self._state | changed)
+
+
+def _require_room(store: Store, ring: Ring, sampler: Sampler) -> None:
+    needed = store.nbytes + _base.sampler_bytes(sampler, ring)
+    what = f"a buffer of {ring.capacity:,} transitions"
+    advice = "Lower the capacity, store stacks with frames=, or use a HostBuffer with a directory."
+    devices = [device.memory_stats() or {} for device in jax.local_devices()]
+    if not all("bytes_limit" in device for device in devices):
+        _files.require_memory(needed, what, advice)
+    # All devices count, since the buffer may be about to be sharded over them.
+    elif needed > (free := sum(d["bytes_limit"] - d.get("bytes_in_use", 0) for d in devices)):
+        raise MemoryError(
+            f"{what} needs {_files.format_bytes(needed)} of device memory, "
+            f"but only {_files.format_bytes(free)} is free. {advice}"
+        )
+    _base.require_indexable(store)
+
+
+# These return only what changes: whatever a jitted function returns without donation, it copies.
+
+
+@jax.jit(donate_argnames=("store", "state"))
+def _add(
+    store: Store, state: State, ring: Ring, sampler: Sampler, leaves: list[Any]
+) -> tuple[Store, State, Ring]:
+    rows = store.layout.rows(leaves, ring.num_envs)
+    return _base.add(DeviceOps, store, state, ring, sampler, rows)
+
+
+@jax.jit(static_argnames=("count", "n"))
+def _sample(
+    buffer: Buffer, key: jax.Array, count: int, n: int, gamma: Scalar | None, beta: Scalar | None
+) -> tuple[State, Batch]:
+    changed, drawn = buffer.sampler._draw(DeviceOps, buffer._state, buffer._ring, key, count, beta)
+    batch = _base.read(DeviceOps, buffer._store, buffer._ring, drawn["index"], n, gamma)
+    real = buffer.can_sample
+    drawn = {name: jnp.where(real, x, -1 if name == "index" else 0) for name, x in drawn.items()}
+    return changed, _blank(batch, real) | drawn
+
+
+@jax.jit(static_argnames=("count", "n"))
+def _next(
+    buffer: Buffer, key: jax.Array, count: int, n: int, gamma: Scalar | None
+) -> tuple[jax.Array, State, Batch]:
+    key, now = jax.random.split(key)
+    return key, *_sample(buffer, now, count, n, gamma, None)
+
+
+@jax.jit(static_argnames="n")
+def _read(store: Store, ring: Ring, index: Any, n: int, gamma: Scalar | None) -> Batch:
+    index = index.astype(jnp.promote_types(index.dtype, jnp.int32))
+    held = ring.holds(index)
+    return _blank(_base.read(DeviceOps, store, ring, jnp.where(held, index, 0), n, gamma), held)
+
+
+@jax.jit(donate_argnames="state")
+def _update(state: State, ring: Ring, sampler: Prioritized, index: Any, error: Any) -> State:
+    index = _base.check_index(index).astype(jnp.promote_types(index.dtype, jnp.int32))
+    return sampler._update(DeviceOps, state, ring, index, jax.lax.stop_gradient(error))
+
+
+@jax.jit(donate_argnames=("store", "state"))
+def _truncate(store: Store, state: State, ring: Ring, sampler: Sampler) -> tuple[Store, State]:
+    return store.truncate(DeviceOps, ring), sampler._truncated(DeviceOps, state)
+
+
+def _blank(batch: Batch, real: jax.Array) -> Batch:
+    """Make sure that rows which are not `real` cannot pass for data."""
+
+    def blank(leaf: jax.Array) -> jax.Array:
+        fill = np.nan if jnp.issubdtype(leaf.dtype, jnp.inexact) else 0
+        return jnp.where(expand(real, leaf), leaf, np.array(fill, leaf.dtype))
+
+    return jax.tree.map(blank, batch)

@@ -1,0 +1,262 @@
+"""The buffer that lives in RAM or in memory-mapped files."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jrl import _files
+from jrl.batch import Batch, Scalar
+from jrl.replay import _base, _saving
+from jrl.replay._frames import FrameStack
+from jrl.replay._layout import Layout, whole
+from jrl.replay._memmap import Folder
+from jrl.replay._ops import HostOps
+from jrl.replay._ragged import Ragged
+from jrl.replay._ring import Ring
+from jrl.replay._samplers import Prioritized, Sampler, State
+from jrl.replay._store import Store
+
+Key: TypeAlias = jax.Array | np.random.Generator
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_SURELY_FREE = 2**26  # Asking the system for its free memory takes longer than filling so little.
+
+
+class HostBuffer(_base.BaseBuffer):
+    """A replay buffer on NumPy arrays, with the calls of `Buffer`.
+
+    It changes in place, and returns itself so that one loop serves both kinds. Batches are private
+    NumPy arrays. One thread may add while others sample. A `key` is a JAX key or, to spare the
+    cost of splitting one, a NumPy generator.
+
+    Example:
+        >>> buffer = HostBuffer.create({"observation": np.zeros(3), "action": 0}, capacity=100)
+        >>> buffer = buffer.add({"observation": np.ones((10, 3)), "action": np.arange(10)})
+        >>> buffer, batch = buffer.sample(jax.random.key(0), 4)
+        >>> buffer.size, batch["observation"].shape
+        (10, (4, 3))
+    """
+
+    def __init__(
+        self,
+        planned: Store,
+        ring: Ring,
+        sampler: Sampler,
+        ragged: Ragged | None,
+        directory: PathLike | None,
+    ) -> None:
+        """Use `create` or `load`."""
+        what = f"a buffer of {ring.capacity:,} transitions"
+        in_memory = _base.sampler_bytes(sampler, ring) + planned.nbytes * (directory is None)
+        if ragged and directory is not None:
+            raise ValueError("items of unlike shapes are held in RAM: leave out 'directory'")
+        self._folder = None
+        if directory is not None:
+            self._folder = Folder(_base.as_path(directory), planned.nbytes, what)
+        if in_memory > _SURELY_FREE:
+            advice = "Lower the capacity, store stacks with frames=, or give it a directory."
+            _files.require_memory(in_memory, what, advice)
+        _base.require_indexable(planned)
+        store = planned.allocate(self._folder.zeros if self._folder else np.zeros)
+        sampler = jax.tree.map(float, sampler)
+        super().__init__(store, ring, sampler, sampler._create(HostOps, ring))
+        self._ragged = ragged
+        self._lock = threading.Lock()
+
+    @classmethod
+    def create(
+        cls,
+        example: Batch,
+        capacity: int,
+        sampler: Sampler | None = None,
+        *,
+        num_envs: int = 1,
+        frames: FrameStack | Sequence[FrameStack] = (),
+        directory: PathLike | None = None,
+        ragged: bool | str | Sequence[str] = False,
+    ) -> "HostBuffer":
+        """Make an empty buffer. See `Buffer.create` for the first five arguments.
+
+        Args:
+            directory: Keep the data in memory-mapped files there. They are working space, and go
+                with the buffer: `save` is what lasts.
+            ragged: Hold items of unlike shapes, and pad them with zeros when they are read. True
+                if an item's arrays share a first axis whose length varies, as whole episodes do:
+                batches get a `mask`. Or the dotted keys whose shapes vary in any way: batches get
+                `masks[key]`.
+
+        Raises:
+            MemoryError: There is no room in RAM.
+            OSError: There is no room in `directory`.
+        """
+        layout = Layout.of(example, narrow=False)
+        varying = Ragged.plan(ragged, layout) if ragged else None
+        planned = _base.plan(
+            varying.stored if varying else layout, capacity, sampler, num_envs, frames
+        )
+        return cls(*planned, varying, directory)
+
+    def add(self, batch: Batch | Sequence[Batch]) -> "HostBuffer":
+        """As `Buffer.add`. A list of transitions will do too, which is how unlike ones come."""
+        layout, ragged = self._store.layout, self._ragged
+        if isinstance(batch, list | tuple):
+            if not batch:
+                return self
+            items = [layout.flatten(item) for item in batch]
+            leaves: list[Any] = [list(leaf) for leaf in zip(*items, strict=True)]
+            for i, field in enumerate(layout.fields):
+                if field.dtype != object and len({np.shape(x) for x in leaves[i]}) > 1:
+                    raise ValueError(
+                        f"the items' '{field.name}' differ in shape: create it with ragged="
+                    )
+        else:
+            leaves = [np.asarray(leaf) for leaf in layout.flatten(batch)]  # type: ignore[arg-type]
+        rows = layout.rows(ragged.pack(leaves) if ragged else leaves, self.num_envs)
+        with self._lock:
+            if ragged:
+                ragged.grow(rows)
+            self._store, self._state, ring = _base.add(
+                HostOps, self._store, self._state, self._ring, self.sampler, rows
+            )
+            self._ring = ring.moved(ring.cursor, int(ring.size))
+        return self
+
+    def sample(
+        self,
+        key: Key,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: Scalar | None = None,
+        beta: Scalar | None = None,
+    ) -> tuple["HostBuffer", Batch]:
+        """As `Buffer.sample`. The same key draws other rows here than there."""
+        _base.check_options(n_step, gamma, beta)
+        rng, batch_size = _generator(key), whole("batch_size", batch_size)
+        with self._lock:
+            changed, batch = self._sample(self._state, rng, batch_size, n_step, gamma, beta)
+            self._state.update(changed)
+        return self, batch
+
+    def update_priority(self, index: ArrayLike, td_error: ArrayLike) -> "HostBuffer":
+        """As `Buffer.update_priority`."""
+        if isinstance(self.sampler, Prioritized):
+            index, error = (
+                _base.check_index(np.asarray(index)).astype(np.intp),
+                np.asarray(td_error),
+            )
+            with self._lock, np.errstate(over="ignore"):
+                self._state = self.sampler._update(HostOps, self._state, self._ring, index, error)
+        return self
+
+    def truncate(self) -> "HostBuffer":
+        """As `Buffer.truncate`."""
+        with self._lock:
+            self._store = self._store.truncate(HostOps, self._ring)
+            self._state = self.sampler._truncated(HostOps, self._state)
+        return self
+
+    def read(self, index: ArrayLike, *, n_step: int = 1, gamma: Scalar | None = None) -> Batch:
+        """As `Buffer.read`."""
+        _base.check_options(n_step, gamma)
+        index = _base.check_index(np.asarray(index)).astype(np.intp)
+        with self._lock:
+            self._require_held(index)
+            batch = self._read(np.atleast_1d(index), n_step, gamma)
+        return batch if index.ndim else jax.tree.map(lambda leaf: leaf[0], batch)
+
+    def batches(
+        self, key: Key, batch_size: int, *, n_step: int = 1, gamma: Scalar | None = None
+    ) -> Iterator[Batch]:
+        """As `Buffer.batches`. It sees later additions, but an epoch keeps to its first rows."""
+        _base.check_options(n_step, gamma)
+        self._require_data()
+        batch_size = whole("batch_size", batch_size)
+        rng = np.random.default_rng(HostOps.bits(_generator(key), 4))
+        lengths, ring = self._epoch(batch_size), self._ring
+
+        def endless() -> Iterator[Batch]:
+            while True:
+                with self._lock:
+                    _, batch = self._sample(self._state, rng, batch_size, n_step, gamma, None)
+                yield batch
+
+        def epoch() -> Iterator[Batch]:
+            order = ring.slot(HostOps, rng.permutation(ring.size))
+            for start in range(0, len(order), batch_size):
+                index = order[start : start + batch_size]
+                with self._lock:
+                    if ring.evicts:
+                        index = index[self._ring.holds(index)]
+                    batch = self._read(index, n_step, gamma) | {"index": index}
+                if len(index):
+                    yield batch
+
+        return endless() if lengths is None else epoch()
+
+    def save(self, path: PathLike) -> None:
+        """As `Buffer.save`."""
+        with self._lock:
+            parts = self._store, self._ring, self.sampler, self._state
+            _saving.save(_base.as_path(path), *parts, self._ragged)
+
+    @classmethod
+    def load(cls, path: PathLike, *, directory: PathLike | None = None) -> "HostBuffer":
+        """As `Buffer.load`, into RAM or into memory-mapped files in `directory`."""
+        with _saving.Saved(_base.as_path(path)) as saved:
+            buffer = cls(saved.store, saved.ring, saved.sampler, saved.ragged, directory)
+            buffer._store, buffer._state = saved.fill(buffer._store)
+        return buffer
+
+    def _sample(
+        self, state: State, rng: Any, count: int, n: int, gamma: Scalar | None, beta: Scalar | None
+    ) -> tuple[State, Batch]:
+        if not self.sampler._available(state, self._ring):
+            self._require_data()
+        changed, drawn = self.sampler._draw(HostOps, state, self._ring, rng, count, beta)
+        return changed, self._read(drawn["index"], n, gamma) | drawn
+
+    def _read(self, index: np.ndarray, n: int, gamma: Scalar | None) -> Batch:
+        batch = _base.read(HostOps, self._store, self._ring, index, n, gamma)
+        return self._ragged.pad(batch) if self._ragged else batch
+
+
+class _Generators(threading.local):
+    """One generator per thread to re-seed, which is six times faster than making a new one."""
+
+    def __init__(self) -> None:
+        self.rng = np.random.default_rng(0)
+
+
+_GENERATORS = _Generators()
+
+
+def _generator(key: Key) -> np.random.Generator:
+    if isinstance(key, np.random.Generator):
+        return key
+    # `jax.random.key_data` takes as long as gathering a batch, so it is only the fall-back.
+    words = getattr(key, "_base_array", None)
+    if words is None:
+        if not hasattr(key, "dtype"):
+            raise TypeError(f"'key' is {key!r}; expected jax.random.key(seed) or a NumPy generator")
+        words = key if key.dtype == np.uint32 else jax.random.key_data(key)
+    if isinstance(words, jax.core.Tracer):
+        raise TypeError("a HostBuffer cannot be sampled inside jit: use a Buffer there")
+    words = np.asarray(words)
+    if words.ndim != 1:
+        raise ValueError(f"'key' has shape {key.shape}; expected a single key")
+    seed = int.from_bytes(hashlib.blake2b(words.tobytes(), digest_size=16).digest())
+    rng = _GENERATORS.rng
+    rng.bit_generator.state = {
+        "bit_generator": "PCG64",
+        "state": {"state": seed, "inc": 0x5851F42D4C957F2D14057B7EF767814F},
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
+    return rng

@@ -1,0 +1,162 @@
+"""The stored transitions: one array per leaf, written round a ring and read by index."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from jrl.batch import Batch, Shape
+from jrl.replay._frames import FrameStack, Pool
+from jrl.replay._layout import Layout
+from jrl.replay._ops import Array, Ops, expand
+from jrl.replay._ring import Ring, Write
+
+Allocate: TypeAlias = Callable[[Shape, np.dtype], Array]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Store:
+    """The data of a buffer.
+
+    Attributes:
+        columns: `[capacity, ...]` for each field; for a stack, where in its pool it begins.
+        frames: The state of each pool.
+    """
+
+    columns: tuple[Array, ...]
+    frames: tuple[dict[str, Array], ...]
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    pools: tuple[Pool, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def plan(cls, layout: Layout, ring: Ring, stacks: Sequence[FrameStack]) -> "Store":
+        """A store of shapes and dtypes, whose size can be checked before `allocate`."""
+        pools = tuple(Pool.plan(stack, layout, ring.capacity, ring.num_envs) for stack in stacks)
+        stacked = [i for pool in pools for i in pool.columns]
+        if len(set(stacked)) < len(stacked):
+            raise ValueError("'frames' names one key twice")
+        integers = np.dtype(np.int32)
+        columns = tuple(
+            _Planned((ring.capacity,), integers)
+            if i in stacked
+            else _Planned((ring.capacity, *field.shape), field.stored)
+            for i, field in enumerate(layout.fields)
+        )
+        frames = tuple(
+            {
+                "frames": _Planned(pool.shape, layout.fields[pool.columns[0]].stored),
+                "head": _Planned((ring.num_envs,), integers),
+                "used": _Planned((), integers),
+            }
+            for pool in pools
+        )
+        return cls(columns, frames, layout, pools)
+
+    def allocate(self, zeros: Allocate) -> "Store":
+        return jax.tree.map(lambda plan: zeros(plan.shape, plan.dtype), self)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    def write(self, ops: Ops, ring: Ring, rows: list[Array]) -> tuple["Store", Write]:
+        """Append between 1 and `capacity` checked rows."""
+        rows, count, frames = list(rows), len(rows[0]), []
+        # Of the old rows followed by the new, the first `lost` are gone.
+        lost = ring.size + count - ops.minimum(ring.size + count, ring.capacity)
+        for pool, state in zip(self.pools, self.frames, strict=True):
+            i, j = pool.columns
+            state, rows[i], rows[j], evicted = pool.write(
+                ops, state, ring, self.columns[i], rows[i], rows[j]
+            )
+            lost = ops.select(evicted > lost, evicted, lost)
+            frames.append(state)
+        columns = tuple(
+            ops.put_run(column, ring.cursor, new)
+            for column, new in zip(self.columns, rows, strict=True)
+        )
+        after = ring.moved((ring.cursor + count) % ring.capacity, ring.size + count - lost)
+        most = min(max([count, *(pool.most_dropped(count) for pool in self.pools)]), ring.capacity)
+        write = Write(ring, after, count, ops.minimum(lost, ring.size), most)
+        return Store(columns, tuple(frames), self.layout, self.pools), write
+
+    def read(self, ops: Ops, index: Array) -> Batch:
+        return self.layout.treedef.unflatten(
+            [self._leaf(ops, i, index) for i in range(len(self.columns))]
+        )
+
+    def read_n_step(self, ops: Ops, ring: Ring, index: Array, n: int, gamma: Array) -> Batch:
+        """What `estimators.n_step` makes of the held steps, at `index`.
+
+        Only rewards and flags are read along the window, so `n` hardly changes the cost.
+        """
+        xp, layout = ops.xp, self.layout
+        successor = layout.under("next")
+        rewards = [i for i in successor if _is_reward(layout.fields[i].name)]
+        layout.require_endings("an n-step window")
+        if not rewards:
+            raise ValueError("an n-step window sums 'next.reward', which the buffer lacks")
+        if layout.under("steps_to_next_obs"):
+            raise ValueError("the buffer holds 'steps_to_next_obs': it already spans several steps")
+        window = ring.window(ops, index, n)
+        ends = self.ended(ops, window) | (ring.age(window) < ring.num_envs)
+        inside = ends.cumsum(-1) == ends
+        steps = inside.sum(-1, dtype="int32")
+        last = (index + (steps - 1) * ring.num_envs) % ring.capacity
+
+        def leaf(i: int) -> Array:
+            if i not in rewards:
+                return self._leaf(ops, i, last if i in successor else index)
+            reward = self._leaf(ops, i, window)
+            dtype = reward.dtype if reward.dtype == np.float64 else np.dtype(np.float32)
+            discount = xp.asarray(gamma, dtype) ** xp.arange(n, dtype=dtype)
+            terms = xp.where(expand(inside, reward), reward.astype(dtype), 0)
+            return (xp.moveaxis(terms, index.ndim, -1) * discount).sum(-1)
+
+        batch = layout.treedef.unflatten([leaf(i) for i in range(len(self.columns))])
+        return batch | {"steps_to_next_obs": steps}
+
+    def ended(self, ops: Ops, index: Array) -> Array:
+        """Whether an episode, or that of any one agent, ends at each row."""
+        flags = [self._leaf(ops, i, index) != 0 for i in self.layout.endings]
+        first, *others = (flag.any(tuple(range(index.ndim, flag.ndim))) for flag in flags)
+        for flag in others:
+            first = first | flag
+        return first
+
+    def truncate(self, ops: Ops, ring: Ring) -> "Store":
+        """Mark each env's latest step as truncated, where it is not done yet."""
+        layout, columns = self.layout, list(self.columns)
+        layout.require_endings("truncate()")
+        marks = layout.under("next.done") + layout.under("next.truncated")
+        if not marks:
+            raise ValueError("truncate() sets 'next.done' and 'next.truncated'; there is neither")
+        latest = ring.newest(ops, ring.num_envs)
+        running = ~self.ended(ops, latest) & (ring.size > 0)
+        for i in marks:
+            one = np.ones((), layout.fields[i].dtype).view(layout.fields[i].stored)
+            columns[i] = ops.put(columns[i], latest, one, running)
+        return dataclasses.replace(self, columns=tuple(columns))
+
+    def _leaf(self, ops: Ops, i: int, index: Array) -> Array:
+        leaf, field = ops.take(self.columns[i], index), self.layout.fields[i]
+        for number, pool in enumerate(self.pools):
+            if i in pool.columns:
+                leaf = pool.read(ops, self.frames[number]["frames"], leaf)
+        return leaf if field.stored is field.dtype else leaf.view(field.dtype)
+
+
+@dataclasses.dataclass
+class _Planned:
+    shape: Shape
+    dtype: np.dtype
+
+
+def _is_reward(name: str) -> bool:
+    """`next.reward` and the rewards of agents, but not one that an observation reports."""
+    parts = name.split(".")
+    return "reward" in parts and "observation" not in parts
