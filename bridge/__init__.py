@@ -12,26 +12,39 @@ require("torch", "torch")
 require("tensordict", "torch")
 
 __all__ = [
+    "GAE",
+    "TDLambdaEstimator",
     "TorchDataset",
+    "data_loader",
     "from_replay_buffer",
     "from_torchrl",
+    "prefetch",
     "to_jax",
     "to_replay_buffer",
     "to_torch",
     "to_torchrl",
+    "torch_function",
 ]
 
 if TYPE_CHECKING:
     from bridge.conversion import to_jax, to_torch
     from bridge.datasets import TorchDataset
     from bridge.envs import from_torchrl, to_torchrl
+    from bridge.estimators import GAE, TDLambdaEstimator
+    from bridge.functions import torch_function
+    from bridge.loaders import data_loader
     from bridge.replay import from_replay_buffer, to_replay_buffer
+    from bridge.sources import prefetch
 else:
     _HOMES = {
         ".conversion": ("to_jax", "to_torch"),
         ".datasets": ("TorchDataset",),
         ".envs": ("from_torchrl", "to_torchrl"),
+        ".estimators": ("GAE", "TDLambdaEstimator"),
+        ".functions": ("torch_function",),
+        ".loaders": ("data_loader",),
         ".replay": ("from_replay_buffer", "to_replay_buffer"),
+        ".sources": ("prefetch",),
     }
     __getattr__ = lazy_attributes(
         __name__, {name: f"{home}:{name}" for home, names in _HOMES.items() for name in names}

@@ -8,7 +8,7 @@ import torch
 
 from bridge import _devices
 from bridge._devices import Route
-from bridge._memory import LARGE, as_numpy, as_tensor, private_copy
+from bridge._memory import LARGE, as_numpy, as_tensor, private_copy, torch_has
 
 
 class Exporter:
@@ -28,14 +28,12 @@ class Exporter:
         self, array: Any, name: str, device: torch.device | None, dtype: torch.dtype | None
     ) -> torch.Tensor:
         """Export `array` to `device`, by default the one it is on, and restore `dtype`."""
-        try:
-            source, shared = self._source(array, name, device)
-        except (BufferError, TypeError, jax.errors.JaxRuntimeError) as error:
-            raise TypeError(f"'{name}' ({array.dtype}) cannot cross to torch: {error}") from error
+        source, shared = self._source(array, name, device)
         tensor = source
         if dtype not in (None, source.dtype) and _kind(dtype) == _kind(source.dtype):
             tensor = _cast(source, dtype, name)
-            self.copied.setdefault(name, f"cast to {dtype}")
+            if tensor.numel():
+                self.copied.setdefault(name, f"cast to {dtype}")
         if device is not None and device != tensor.device:
             overlap = _devices.route(device, ()) is Route.HOST_NON_BLOCKING
             tensor = tensor.to(device, non_blocking=overlap)
@@ -59,9 +57,11 @@ class Exporter:
         """The array as a tensor, and whether the two share memory."""
         if isinstance(array, torch.Tensor):
             return array, True
+        if not isinstance(array.dtype, np.dtype):  # A typed PRNG key.
+            array = jax.random.key_data(array)
+        if not torch_has(array.dtype):
+            raise TypeError(f"'{name}' has dtype {array.dtype}, which torch lacks")
         if isinstance(array, jax.Array):
-            if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
-                array = jax.random.key_data(array)
             homes = array.devices()
             gpu = _devices.same_gpu(homes)
             if gpu is not None and (device is None or device.type == "cuda"):

@@ -19,6 +19,10 @@ _FOREIGN = {
 _FOREIGN_IN_TORCH = {dtype: torch_dtype for torch_dtype, dtype in _FOREIGN.items()}
 
 
+def torch_has(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" or dtype in _FOREIGN_IN_TORCH
+
+
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     """View a CPU tensor through DLPack. `tensor.numpy()` would make it unresizable for good."""
     dtype = _FOREIGN.get(tensor.dtype)

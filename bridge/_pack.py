@@ -20,7 +20,7 @@ from tensordict import (
 )
 
 from bridge._exports import Exporter
-from bridge._unpack import ARRAYS, holds_arrays, join, same_sequence
+from bridge._unpack import ARRAYS, Unpacker, holds_arrays, join, same_sequence
 
 
 class Pick(NamedTuple):
@@ -192,14 +192,18 @@ class Packer:
                 f"'{place.label}' is a lazy stack of {len(templates)} in `like`, which does not "
                 f"fit batch size {list(batch_size)}. Pass like.contiguous() instead."
             )
-        if not isinstance(value, Mapping):
+        # A tuple holds this stack's members, unless they are alike and stacks themselves.
+        as_one = isinstance(value, Mapping) or (
+            isinstance(templates[0], LazyStackedTensorDict) and Unpacker().members(like)[1]
+        )
+        if not as_one:
             _check_length(len(value), len(templates), place)
         members = []
         for i, template in enumerate(templates):
             # Members may differ in batch size too, and the stack's then holds -1.
             rest = batch_size[:axis] + batch_size[axis + 1 :]
             size = tuple(template.batch_size) if batch_size == like.batch_size else rest
-            if isinstance(value, Mapping):
+            if as_one:
                 picks = (*place.picks, Pick(axis, i, len(templates)))
                 item, inner = value, Place(place.name, size, template.ndim, picks)
             else:

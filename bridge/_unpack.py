@@ -69,6 +69,9 @@ class Unpacker:
             )
         return tree
 
+    def describe_left_out(self) -> str:
+        return "left out non-tensor entries: " + ", ".join(f"'{name}'" for name in self.left_out)
+
     def unpack(self, value: Any, name: str = "") -> Any:
         if type(value) is TensorDict or type(value) is dict:
             return self._mapping(value, name)
@@ -125,14 +128,20 @@ class Unpacker:
 
     def _lazy_stack(self, stack: LazyStackedTensorDict, name: str) -> Any:
         """One dict if the members are alike, else a tuple. Their own `keys()` would drop some."""
+        members, alike = self.members(stack, name)
+        if not alike:
+            return _Members(members, stack.stack_dim)
+        self.stacked[name or "data"] = None
+        return _stack(members, stack.stack_dim)
+
+    def members(self, stack: LazyStackedTensorDict, name: str = "") -> tuple[list[Any], bool]:
+        """The members of a stack, unpacked, and whether they are alike."""
         irregular = self._irregular
         members = [self.unpack(member, name) for member in stack.tensordicts]
-        if members and self._irregular == irregular:
-            first = _signature(members[0])
-            if all(_signature(member) == first for member in members[1:]):
-                self.stacked[name or "data"] = None
-                return _stack(members, stack.stack_dim)
-        return _Members(members, stack.stack_dim)
+        if not members or self._irregular != irregular:
+            return members, False
+        first = _signature(members[0])
+        return members, all(_signature(member) == first for member in members[1:])
 
 
 class _Members(tuple):

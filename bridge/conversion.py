@@ -43,8 +43,7 @@ def to_jax(data: Any, *, device: Placement = None, copy: bool = True) -> Any:
     copied = {} if copy else dict.fromkeys(unpack.stacked, "a lazy stack")
     arrays = iter(import_all(leaves, device, copy, copied))
     if unpack.left_out:
-        names = ", ".join(f"'{name}'" for name in unpack.left_out)
-        message = f"left out non-tensor entries: {names}. to_torch(..., like=) brings them back."
+        message = f"{unpack.describe_left_out()}. to_torch(..., like=) brings them back."
         warnings.warn(message, stacklevel=2)
     if copied:
         _warn_copied(copied)

@@ -1,0 +1,97 @@
+import os
+import subprocess
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torchrl.collectors import Collector
+from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
+from torchrl.envs import GymEnv
+
+from bridge import prefetch
+
+
+def test_a_replay_buffer():
+    buffer = TensorDictReplayBuffer(
+        storage=LazyTensorStorage(12), sampler=SamplerWithoutReplacement(), batch_size=4
+    )
+    buffer.extend(TensorDict(x=torch.arange(12), batch_size=[12]))
+    batches = list(prefetch(buffer))
+    assert all(isinstance(batch["x"], jax.Array) for batch in batches)
+    assert sorted(np.concatenate([batch["x"] for batch in batches])) == list(range(12))
+
+
+def test_a_collector_that_reuses_its_output():
+    def collect(consume):
+        torch.manual_seed(0)
+        env = GymEnv("CartPole-v1")
+        env.set_seed(0)
+        collector = Collector(env, None, frames_per_batch=5, total_frames=20, return_same_td=True)
+        try:
+            return [batch["next"]["observation"] for batch in consume(collector)]
+        finally:
+            collector.shutdown()
+
+    expected = collect(lambda collector: [batch.clone() for batch in collector])
+    np.testing.assert_array_equal(collect(lambda c: list(prefetch(c))), torch.stack(expected))
+
+
+def test_errors_of_the_source_and_of_conversion_arrive_in_order():
+    def source():
+        yield torch.ones(1)
+        raise OSError("disk")
+
+    for batches, error in [
+        (prefetch(source()), OSError),
+        (prefetch([torch.ones(1), torch.tensor([2**40])]), ValueError),
+    ]:
+        assert next(batches).tolist() == [1]
+        with pytest.raises(error):
+            next(batches)
+
+
+def test_abandoning_an_endless_source_stops_the_thread():
+    threads = set()
+
+    def endless():
+        while True:
+            threads.add(threading.current_thread())
+            yield torch.ones(1)
+
+    batches = prefetch(endless())
+    next(batches)
+    del batches
+    (thread,) = threads
+    thread.join(60)
+    assert not thread.is_alive()
+
+
+SHARDED = """
+import itertools, jax, pytest, torch, bridge
+from jax.sharding import NamedSharding, PartitionSpec
+
+sharding = NamedSharding(jax.make_mesh((4,), ("data",)), PartitionSpec("data"))
+data = {"x": torch.arange(16.0).view(8, 2), "scale": torch.tensor(2.0)}
+batches = bridge.prefetch(itertools.repeat(data), device=sharding)
+batch = next(batches)
+assert batch["x"].sharding == sharding and batch["scale"].is_fully_replicated
+assert [shard.data.shape for shard in batch["x"].addressable_shards] == [(2, 2)] * 4
+assert torch.equal(bridge.to_torch(batch)["x"], data["x"])
+with pytest.raises(ValueError, match="'x' has shape .6,.*drop_last"):
+    next(bridge.prefetch([{"x": torch.ones(6)}], device=sharding))
+assert bridge.to_jax(data, device=jax.devices()[3])["x"].device == jax.devices()[3]
+with jax.default_device(jax.devices()[2]):
+    assert next(bridge.prefetch([data]))["x"].device == jax.devices()[2]
+"""
+
+
+def test_a_sharding_as_device_and_a_clean_exit_with_the_thread_running():
+    devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    done = subprocess.run(
+        [sys.executable, "-c", SHARDED], env=os.environ | devices, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
