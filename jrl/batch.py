@@ -62,6 +62,27 @@ def per_sample(value: ArrayLike, shape: Shape, name: str) -> jax.Array:
     return value.reshape(shape)
 
 
+def padding_mask(batch: Mapping[str, Any]) -> jax.Array | None:
+    """True on real samples: `mask`, and TorchRL's own two keys for it. None if there is no mask."""
+    mask = None
+    for key in ("mask", "collector.mask", "shifted_valid"):
+        if (found := get(batch, key, None)) is not None:
+            found = jnp.asarray(found, bool)
+            mask = found if mask is None else mask & per_sample(found, mask.shape, key)
+    return mask
+
+
+def align(value: jax.Array, leaf: jax.Array, name: str, leaf_name: str) -> jax.Array:
+    """Give one number per sample unit axes, so that it lines up with a leaf's leading axes."""
+    for shape in (value.shape, value.shape[:-1]):
+        if value.shape in (shape, (*shape, 1)) and leaf.shape[: len(shape)] == shape:
+            return value.reshape(shape + (1,) * (leaf.ndim - len(shape)))
+    raise ValueError(
+        f"'{leaf_name}' has shape {leaf.shape}, which does not start with "
+        f"the shape of '{name}', {value.shape}"
+    )
+
+
 def key_name(path: jax.tree_util.KeyPath) -> str:
     """Spell a pytree path as messages do: `next.observation.pixels`."""
     return jax.tree_util.keystr(path, simple=True, separator=".")
