@@ -1,0 +1,140 @@
+"""Deep Q-learning, on expected returns and on their distribution."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jrl.batch import Batch, Scalar, get
+from jrl.distributions import Categorical, pick
+from jrl.losses._action_check import checks_actions
+from jrl.losses._pieces import (
+    OFF_POLICY_STATIC,
+    Distance,
+    Loss,
+    Nets,
+    clear_padding,
+    critic_terms,
+    on_valid,
+    read,
+    summarize,
+    td_target,
+)
+from jrl.losses._roles import action_index, at_action, delayed, frozen, legal_actions, role
+
+
+@checks_actions("q")
+@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "double_dqn"))
+def dqn(
+    nets: Nets,
+    targets: Nets,
+    batch: Batch,
+    *,
+    gamma: Scalar = 0.99,
+    double_dqn: bool = False,
+    loss_function: Distance = "l2",
+    priority: Distance = "l2",
+    normalize_weights: bool = True,
+) -> Loss:
+    """Q-learning with a target network (Mnih et al., 2015). TorchRL: `DQNLoss`.
+
+    loss = d(Q(s, a) − y(Q̄(s', a*))),  a* = the legal action with the greatest Q̄(s', ·)
+
+    Args:
+        nets: `q`, observation -> `[..., n_actions]`.
+        targets: `q`.
+        batch: Transitions, optionally with `next.action_mask`.
+        double_dqn: Whether the online network chooses a* (van Hasselt et al., 2016).
+
+    Example:
+        >>> import jrl
+        >>> nets = jrl.Networks(q=jax.tree_util.Partial(jnp.multiply, jnp.array([5.0, 1.0])))
+        >>> s = jnp.ones((1, 2))
+        >>> after = {"observation": s, "reward": jnp.zeros(1), "terminated": jnp.zeros(1)}
+        >>> batch = {"observation": s, "action": jnp.array([1]), "next": after}
+        >>> float(dqn(nets, nets, batch, gamma=1.0)[0])
+        16.0
+    """
+    batch = clear_padding(batch)
+    q = at_action(role(nets, "q")(get(batch, "observation")), batch)
+    target = td_target(batch, best_next_q(nets, targets, batch, double_dqn), gamma=gamma)
+    loss, td_error = critic_terms(q[None], target, batch, loss_function, priority)
+    return summarize(
+        {"loss": loss}, {"td_error": td_error}, batch, normalize_weights=normalize_weights
+    )
+
+
+@checks_actions("q")
+@jax.jit(static_argnames=("double_dqn", "normalize_weights"))
+def distributional_dqn(
+    nets: Nets,
+    targets: Nets,
+    batch: Batch,
+    *,
+    support: ArrayLike,
+    gamma: Scalar = 0.99,
+    double_dqn: bool = True,
+    normalize_weights: bool = True,
+) -> Loss:
+    """Categorical Q-learning (Bellemare et al., 2017). TorchRL: `DistributionalDQNLoss`.
+
+    m = p̄(s', a*), with each atom z moved to y(z) and shared between its two neighbours,
+    loss = td_error = −Σᵢ mᵢ log pᵢ(s, a)
+
+    Args:
+        nets: `q`, observation -> logits or log-probabilities `[..., n_atoms, n_actions]`.
+        targets: `q`.
+        batch: Transitions, optionally with `next.action_mask`.
+        support: The returns that the atoms stand for, `[n_atoms]`, increasing.
+        double_dqn: Whether the online network chooses a*, as in Rainbow. False is C51.
+    """
+    batch, atoms = clear_padding(batch), jnp.asarray(support)
+    logits = role(nets, "q")(get(batch, "observation"))
+    if atoms.shape != logits.shape[-2:-1] or atoms.size < 2:
+        raise ValueError(
+            f"'support' has shape {atoms.shape} and 'q' returned {logits.shape}; "
+            "expected [n_atoms] and [..., n_atoms, n_actions], with at least two atoms"
+        )
+    samples, n_actions = logits.shape[:-2], logits.shape[-1]
+    action = action_index(batch, (*samples, n_actions))
+    log_p = jax.nn.log_softmax(pick(logits, action[..., None]))
+
+    next_observation = get(batch, "next.observation")
+    next_logits = delayed(targets, "q")(next_observation)
+    chooser = frozen(nets, "q")(next_observation) if double_dqn else next_logits
+    best = _greedy(jnp.sum(jax.nn.softmax(chooser, -2) * atoms[:, None], -2), batch)
+    next_p = jax.nn.softmax(pick(next_logits, best[..., None]))
+    # After a termination all atoms move to r, so any finite distribution gives the same result.
+    next_p = jnp.where(read(batch, "next.terminated", samples)[..., None], 1 / len(atoms), next_p)
+
+    def move(atom: jax.Array) -> jax.Array:
+        return td_target(batch, jnp.full(samples, atom, next_p.dtype), gamma=gamma)
+
+    mass = _project(next_p, jax.vmap(move, out_axes=-1)(atoms), atoms)
+    loss = -jnp.sum(mass * log_p, -1)
+    return summarize(
+        {"loss": loss},
+        {"td_error": on_valid(loss, batch)},
+        batch,
+        normalize_weights=normalize_weights,
+    )
+
+
+def best_next_q(nets: Nets, targets: Nets, batch: Batch, double_dqn: bool) -> jax.Array:
+    """Q̄(s', a*), at the best legal action."""
+    next_observation = get(batch, "next.observation")
+    next_q = delayed(targets, "q")(next_observation)
+    chooser = frozen(nets, "q")(next_observation) if double_dqn else next_q
+    return pick(next_q, _greedy(chooser, batch))
+
+
+def _greedy(next_q: jax.Array, batch: Batch) -> jax.Array:
+    return Categorical(next_q, legal_actions(batch, next_q.shape, "next.")).mode()
+
+
+def _project(probs: jax.Array, positions: jax.Array, atoms: jax.Array) -> jax.Array:
+    """Share the mass at each position between the two nearest atoms, by closeness."""
+    gaps = jnp.diff(atoms)
+    below, above = jnp.append(gaps[0], gaps), jnp.append(gaps, gaps[-1])
+    offset = jnp.clip(positions, atoms[0], atoms[-1])[..., None] - atoms
+    share = jnp.maximum(1 - jnp.maximum(offset / above, -offset / below), 0)
+    return jnp.where(jnp.all(gaps > 0), jnp.sum(probs[..., None] * share, -2), jnp.nan)

@@ -1,0 +1,176 @@
+"""Proximal policy optimisation, with a clipped objective or a KL penalty."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from jrl.batch import Batch, Scalar, get
+from jrl.distributions import Categorical, Normal
+from jrl.losses._action_check import checks_actions
+from jrl.losses._on_policy import ON_POLICY_STATIC, advantage_of, with_entropy_and_critic
+from jrl.losses._pieces import Distance, Loss, Nets, clear_padding, on_valid, read, valid_mean
+from jrl.losses._roles import legal_actions, policy_at, role, stored_log_prob
+
+
+@checks_actions("actor")
+@jax.jit(static_argnames=ON_POLICY_STATIC)
+def ppo(
+    nets: Nets,
+    batch: Batch,
+    key: jax.Array | None = None,
+    *,
+    clip_epsilon: Scalar | tuple[Scalar, Scalar] = 0.2,
+    entropy_bonus: bool = True,
+    entropy_coeff: Scalar = 0.01,
+    samples_mc_entropy: int = 1,
+    critic_coeff: Scalar | None = 1.0,
+    clip_value: Scalar | bool | None = None,
+    normalize_advantage: bool = False,
+    loss_function: Distance = "smooth_l1",
+) -> Loss:
+    """The clipped surrogate objective (Schulman et al., 2017). TorchRL: `ClipPPOLoss`.
+
+    With ρ = π(a|s) / exp(action_log_prob):
+
+    loss_objective = −min(ρ A, clip(ρ, 1 − ε, 1 + ε) A)
+    loss_entropy = −entropy_coeff · H(π(·|s))
+    loss_critic = critic_coeff · d(V(s) − value_target)
+
+    Args:
+        nets: `actor` and `value`.
+        batch: `observation`, `action`, `action_log_prob`, `advantage` and `value_target`.
+        key: Needed only where the entropy has no closed form, to draw `samples_mc_entropy` actions.
+        clip_epsilon: ε, or a pair for the lower and the upper side.
+        critic_coeff: None leaves the term out, and `value` is not needed.
+        clip_value: How far V may move from the batch's `state_value`. True means ε.
+        normalize_advantage: Whether to standardise A over this batch.
+
+    Example:
+        >>> import jrl
+        >>> nets = jrl.Networks(actor=jax.tree_util.Partial(Categorical))
+        >>> batch = {
+        ...     "observation": jnp.log(jnp.array([[0.9, 0.1]])),
+        ...     "action": jnp.array([0]),
+        ...     "action_log_prob": jnp.log(jnp.array([0.5])),
+        ...     "advantage": jnp.ones(1),
+        ... }
+        >>> total, info = ppo(nets, batch, critic_coeff=None)
+        >>> round(float(info["loss_objective"]), 4), float(info["clip_fraction"])
+        (-1.2, 1.0)
+    """
+    batch = clear_padding(batch)
+    policy = policy_at(role(nets, "actor"), batch)
+    log_ratio = _log_ratio(policy, batch)
+    advantage = advantage_of(batch, log_ratio.shape, normalize_advantage)
+    is_pair = isinstance(clip_epsilon, tuple | list)
+    below, above = clip_epsilon if isinstance(clip_epsilon, tuple | list) else (clip_epsilon,) * 2
+    low, high = jnp.log(jnp.maximum(1 - below, 0)), jnp.log1p(above)
+    # The minimum binds on one side only. Clipping before `exp` keeps a huge ratio from overflowing.
+    held = jnp.where(advantage >= 0, jnp.minimum(log_ratio, high), jnp.maximum(log_ratio, low))
+
+    if clip_value is not None and jnp.result_type(clip_value) == jnp.bool_:
+        if is_pair:
+            raise ValueError("'clip_value' must be a number where 'clip_epsilon' is a pair")
+        clip_value = clip_value * above
+    ratio, outside = jnp.exp(log_ratio), (log_ratio < low) | (log_ratio > high)
+    scaled = jnp.exp(log_ratio - on_valid(log_ratio, batch, -jnp.inf).max())
+    second_moment = valid_mean(scaled**2, batch)
+    diagnostics = {
+        "clip_fraction": valid_mean(outside.astype(ratio.dtype), batch),
+        "kl_approx": -valid_mean(log_ratio, batch),
+        "ESS": valid_mean(scaled, batch) ** 2 / jnp.where(second_moment == 0, 1, second_moment),
+        "max_ratio": on_valid(ratio, batch).max(),
+        "mean_ratio": valid_mean(ratio, batch),
+    }
+    return with_entropy_and_critic(
+        -jnp.exp(held) * advantage,
+        diagnostics,
+        nets,
+        policy,
+        batch,
+        key,
+        entropy_coeff=entropy_coeff if entropy_bonus else None,
+        samples_mc_entropy=samples_mc_entropy,
+        critic_coeff=critic_coeff,
+        clip_value=clip_value,
+        loss_function=loss_function,
+    )
+
+
+@checks_actions("actor")
+@jax.jit(static_argnames=ON_POLICY_STATIC)
+def ppo_kl(
+    nets: Nets,
+    batch: Batch,
+    key: jax.Array | None = None,
+    *,
+    beta: Scalar = 1.0,
+    dtarg: Scalar = 0.01,
+    increment: Scalar = 2.0,
+    decrement: Scalar = 0.5,
+    entropy_bonus: bool = True,
+    entropy_coeff: Scalar = 0.01,
+    samples_mc_entropy: int = 1,
+    critic_coeff: Scalar | None = 1.0,
+    clip_value: Scalar | None = None,
+    normalize_advantage: bool = False,
+    loss_function: Distance = "smooth_l1",
+) -> Loss:
+    """PPO with an adaptive KL penalty (Schulman et al., 2017). TorchRL: `KLPENPPOLoss`.
+
+    loss_objective = −ρ A + β KL(π_old ‖ π),  and the other terms as in `ppo`
+
+    `info["beta"]` is the β to go on with: times `increment` if the mean KL exceeds 1.5 `dtarg`,
+    times `decrement` if it is below `dtarg` / 1.5. The paper takes it once per policy update.
+
+    Args:
+        nets: `actor`, categorical or Gaussian (squashed or not), and `value`.
+        batch: As for `ppo`, with π_old's parameters: `logits`, or `loc` and `scale`.
+    """
+    batch = clear_padding(batch)
+    policy = policy_at(role(nets, "actor"), batch)
+    log_ratio = _log_ratio(policy, batch)
+    advantage = advantage_of(batch, log_ratio.shape, normalize_advantage)
+    kl = _kl_from_old(policy, batch)
+    mean_kl = valid_mean(kl, batch)
+    factor = jnp.select([mean_kl > 1.5 * dtarg, mean_kl < dtarg / 1.5], [increment, decrement], 1)
+    return with_entropy_and_critic(
+        -jnp.exp(log_ratio) * advantage + beta * kl,
+        {"kl": mean_kl, "kl_approx": -valid_mean(log_ratio, batch), "beta": beta * factor},
+        nets,
+        policy,
+        batch,
+        key,
+        entropy_coeff=entropy_coeff if entropy_bonus else None,
+        samples_mc_entropy=samples_mc_entropy,
+        critic_coeff=critic_coeff,
+        clip_value=clip_value,
+        loss_function=loss_function,
+    )
+
+
+def _log_ratio(policy: Any, batch: Batch) -> jax.Array:
+    log_prob = stored_log_prob(policy, batch)
+    return on_valid(log_prob - stop_gradient(read(batch, "action_log_prob", log_prob.shape)), batch)
+
+
+def _kl_from_old(policy: Any, batch: Batch) -> jax.Array:
+    def old(key: str, new: jax.Array) -> jax.Array:
+        if (shape := get(batch, key).shape) != new.shape:
+            raise ValueError(f"'{key}' has shape {shape}; the actor's has {new.shape}")
+        return stop_gradient(batch[key])
+
+    if isinstance(policy, Categorical):
+        mask = legal_actions(batch, policy.logits.shape)
+        return Categorical(old("logits", policy.logits), mask).kl_divergence(policy)
+    while hasattr(policy, "distribution"):  # distrax's wrappers leave the KL as it is.
+        policy = policy.distribution
+    if not hasattr(policy, "loc"):
+        raise TypeError(f"'actor' returned {type(policy).__name__}; expected a Gaussian's loc")
+    new = Normal(policy.loc, getattr(policy, "scale_diag", policy.scale))
+    scale = old("scale", new.scale)
+    if "mask" in batch:  # Cleared padding has a scale of 0, and so an infinite KL.
+        scale = jnp.where(read(batch, "mask", scale.shape[:-1])[..., None], scale, 1)
+    return Normal(old("loc", new.loc), scale).kl_divergence(new)

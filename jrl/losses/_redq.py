@@ -1,0 +1,95 @@
+"""Randomised ensembled double Q-learning."""
+
+from typing import Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+
+from jrl.batch import Batch, Scalar, get
+from jrl.losses._pieces import (
+    OFF_POLICY_STATIC,
+    Distance,
+    Loss,
+    Nets,
+    check_option,
+    clear_padding,
+    critic_terms,
+    ensemble_q,
+    limit_log_alpha,
+    summarize,
+    td_target,
+    valid_mean,
+)
+from jrl.losses._roles import delayed, draw, frozen, policy_at, role, stored_action
+
+Form: TypeAlias = Literal["torchrl", "paper"]
+
+
+@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "sub_sample_len", "fixed_alpha", "form"))
+def redq(
+    nets: Nets,
+    targets: Nets,
+    batch: Batch,
+    key: jax.Array,
+    *,
+    gamma: Scalar = 0.99,
+    sub_sample_len: int = 2,
+    target_entropy: Scalar | None = None,
+    fixed_alpha: bool = False,
+    min_alpha: Scalar | None = 0.1,
+    max_alpha: Scalar | None = 10.0,
+    form: Form = "torchrl",
+    loss_function: Distance = "smooth_l1",
+    priority: Distance = "l2",
+    normalize_weights: bool = True,
+) -> Loss:
+    """SAC with a random subset of many critics (Chen et al., 2021). TorchRL: `REDQLoss`.
+
+    loss_qvalue = meanᵢ d(Qᵢ(s, a) − y(min over the subset of Q̄(s', a') − α log π(a'|s')))
+    loss_actor = α log π(ã|s) − meanᵢ Qᵢ(s, ã)
+    loss_alpha = −α (log π(ã|s) + target_entropy)
+
+    Args:
+        nets: `actor`, `critic` (`[E, ...]`) and `log_alpha`.
+        targets: `critic`.
+        batch: Transitions.
+        key: Split in three, to draw the subset, ã and a'.
+        sub_sample_len: The size of the subset.
+        target_entropy: By default, minus the size of the action's last axis.
+        form: `"paper"` sums `loss_qvalue` over the critics and has log α for α in `loss_alpha`,
+            as the authors' code does. That code also has no `min_alpha` or `max_alpha`.
+    """
+    check_option("form", form, Form)
+    batch, (subset_key, key, next_key) = clear_padding(batch), jax.random.split(key, 3)
+    observation = get(batch, "observation")
+    action, log_prob = draw(policy_at(role(nets, "actor"), batch), key)
+    log_alpha = limit_log_alpha(role(nets, "log_alpha"), fixed_alpha, min_alpha, max_alpha)
+    alpha = stop_gradient(jnp.exp(log_alpha))
+    target_entropy = -action.shape[-1] if target_entropy is None else target_entropy
+    surplus = stop_gradient(-log_prob - target_entropy)
+    loss_alpha = (log_alpha if form == "paper" else jnp.exp(log_alpha)) * surplus
+    actor_q = ensemble_q(frozen(nets, "critic"), observation, action)
+    loss_actor = alpha * log_prob - actor_q.mean(0)
+
+    next_action, next_log_prob = draw(policy_at(frozen(nets, "actor"), batch, "next."), next_key)
+    next_q = ensemble_q(delayed(targets, "critic"), get(batch, "next.observation"), next_action)
+    if not 1 <= sub_sample_len <= len(next_q):
+        raise ValueError(f"'sub_sample_len' is {sub_sample_len}, with {len(next_q)} critics")
+    subset = jax.random.permutation(subset_key, len(next_q))[:sub_sample_len]
+    target = td_target(batch, next_q[subset].min(0) - alpha * next_log_prob, gamma=gamma)
+    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action.shape))
+    loss_qvalue, td_error = critic_terms(q, target, batch, loss_function, priority)
+    loss_qvalue = loss_qvalue if form == "paper" else loss_qvalue / len(q)
+
+    return summarize(
+        {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_alpha": loss_alpha},
+        {
+            "alpha": alpha,
+            "entropy": -valid_mean(log_prob, batch),
+            "target_value": target,
+            "td_error": td_error,
+        },
+        batch,
+        normalize_weights=normalize_weights,
+    )

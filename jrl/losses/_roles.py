@@ -1,0 +1,137 @@
+"""Calling networks by role, and scoring a batch's actions with what they return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from jrl.batch import Batch, Shape, get, per_sample
+from jrl.distributions import Categorical, Distribution, pick
+from jrl.losses._pieces import Nets
+
+
+def role(nets: Nets, name: str, owner: str = "nets") -> Any:
+    """One of the networks, or an error that says which is missing where."""
+    found = getattr(nets, name, None)
+    if found is None:
+        raise AttributeError(
+            f"'{owner}' ({type(nets).__name__}) has no '{name}', which this loss needs. "
+            f"Pass jrl.Networks({name}=...), or a module with that attribute or method."
+        )
+    return found
+
+
+def frozen(nets: Nets, name: str, owner: str = "nets") -> Any:
+    """A network whose weights get no gradient, so that no backward pass is built for them."""
+    return role(stop_gradient(nets), name, owner)
+
+
+def delayed(targets: Nets, name: str) -> Any:
+    """A target network."""
+    return frozen(targets, name, "targets")
+
+
+def policy_at(actor: Callable[[Any], Any], batch: Batch, prefix: str = "") -> Any:
+    """The actor's distribution at `observation`, or with prefix `"next."` at the successor."""
+    policy = actor(get(batch, prefix + "observation"))
+    if not hasattr(policy, "log_prob"):
+        raise TypeError(f"'actor' returned {type(policy).__name__}; this loss needs a distribution")
+    if not _is_categorical(policy):
+        if "action_mask" in batch:
+            raise ValueError("the batch has 'action_mask', but the actor is not categorical")
+        return policy
+    return Categorical(policy.logits, legal_actions(batch, policy.logits.shape, prefix))
+
+
+def categorical_at(actor: Callable[[Any], Any], batch: Batch, prefix: str = "") -> Categorical:
+    """As `policy_at`, for losses that sum over all actions."""
+    policy = policy_at(actor, batch, prefix)
+    if not isinstance(policy, Categorical):
+        raise TypeError(f"'actor' returned {type(policy).__name__}; this loss needs a Categorical")
+    return policy
+
+
+def action_at(actor: Callable[[Any], Any], observation: Any) -> jax.Array:
+    """A deterministic actor's action."""
+    action = actor(observation)
+    if not isinstance(action, jax.Array):
+        raise TypeError(f"'actor' returned {type(action).__name__}; this loss needs the action")
+    return action
+
+
+def legal_actions(batch: Batch, shape: Shape, prefix: str = "") -> jax.Array | None:
+    """The action mask, if any. One at the root alone would let illegal actions into the target."""
+    key = prefix + "action_mask"
+    mask = get(batch, key) if "action_mask" in batch else get(batch, key, None)
+    if mask is not None and mask.shape != shape:
+        raise ValueError(f"'{key}' has shape {mask.shape}; expected {shape}")
+    return mask
+
+
+def action_index(batch: Batch, shape: Shape) -> jax.Array:
+    """The stored choice among `shape[-1]` actions, from an index or a one-hot row (else -1)."""
+    action, samples = jnp.asarray(get(batch, "action")), shape[:-1]
+    if action.shape == shape and shape[-1] > 1:
+        return jnp.where(jnp.count_nonzero(action, -1) == 1, jnp.argmax(action != 0, -1), -1)
+    if action.shape not in (samples, (*samples, 1)):
+        raise ValueError(
+            f"'action' has shape {action.shape}; expected indices {samples} or one-hot {shape}"
+        )
+    index = action.reshape(samples)
+    # With a single action, index 0 and the one-hot row [1] look alike and mean the same.
+    return jnp.where(index == 1, 0, index) if action.shape == shape else index
+
+
+def at_action(values: jax.Array, batch: Batch) -> jax.Array:
+    """The entry of `[..., n_actions]` that the stored action names, or NaN if it names none."""
+    return pick(values, action_index(batch, values.shape))
+
+
+def stored_action(batch: Batch, shape: Shape) -> jax.Array:
+    """The stored action, which must have the shape of the actor's."""
+    action = jnp.asarray(get(batch, "action"))
+    if action.shape != shape:
+        raise ValueError(f"'action' has shape {action.shape}; the actor's has {shape}")
+    return action
+
+
+def stored_log_prob(policy: Distribution, batch: Batch) -> jax.Array:
+    """log π(a|s) of the stored action."""
+    if isinstance(policy, Categorical):
+        return at_action(jax.nn.log_softmax(policy.logits), batch)
+    return policy.log_prob(stored_action(batch, _action_of(policy).shape))
+
+
+def draw(policy: Distribution, key: jax.Array, shape: Shape = ()) -> tuple[jax.Array, jax.Array]:
+    """Reparameterised actions `[*shape, ..., action_size]`, and their log-probabilities."""
+    if isinstance(policy, Categorical):
+        raise TypeError("'actor' returned a Categorical; this loss needs continuous actions")
+    action, log_prob = policy.sample_and_log_prob(seed=key, sample_shape=shape)
+    return action, per_sample(log_prob, action.shape[:-1], "the actor's log_prob")
+
+
+def bounds(low: ArrayLike, high: ArrayLike, action: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The action's bounds, each `[action_size]`."""
+    size = action.shape[-1:]
+    low, high = jnp.asarray(low, action.dtype), jnp.asarray(high, action.dtype)
+    for name, bound in (("low", low), ("high", high)):
+        if bound.shape not in ((), size):
+            raise ValueError(f"'{name}' has shape {bound.shape}; expected {size} or a scalar")
+    return jnp.broadcast_to(low, size), jnp.broadcast_to(high, size)
+
+
+def state_value(value: Callable[[Any], jax.Array], observation: Any, shape: Shape) -> jax.Array:
+    """V(s), one number per sample."""
+    return per_sample(value(observation), shape, "the result of 'value'")
+
+
+def _is_categorical(policy: Any) -> bool:
+    """Whether it draws one index for each row of `logits`, as distrax's Categorical does too."""
+    return hasattr(policy, "logits") and _action_of(policy).shape == policy.logits.shape[:-1]
+
+
+def _action_of(policy: Distribution) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda: policy.sample(seed=jax.random.key(0)))

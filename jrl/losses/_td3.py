@@ -1,0 +1,138 @@
+"""Twin delayed DDPG, and its offline form."""
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.typing import ArrayLike
+
+from jrl.batch import Batch, Scalar, get
+from jrl.losses._pieces import (
+    OFF_POLICY_STATIC,
+    Distance,
+    Loss,
+    Nets,
+    clear_padding,
+    clipped_q,
+    critic_terms,
+    ensemble_q,
+    summarize,
+    td_target,
+    valid_mean,
+)
+from jrl.losses._roles import action_at, bounds, delayed, frozen, role, stored_action
+
+_STATIC = (*OFF_POLICY_STATIC, "delay_actor", "scale_noise")
+
+
+@jax.jit(static_argnames=_STATIC)
+def td3(
+    nets: Nets,
+    targets: Nets,
+    batch: Batch,
+    key: jax.Array,
+    *,
+    gamma: Scalar = 0.99,
+    policy_noise: Scalar = 0.2,
+    noise_clip: Scalar = 0.5,
+    low: ArrayLike = -1.0,
+    high: ArrayLike = 1.0,
+    scale_noise: bool = False,
+    delay_actor: bool = True,
+    loss_function: Distance = "smooth_l1",
+    priority: Distance = "l2",
+    normalize_weights: bool = True,
+) -> Loss:
+    """DDPG with twin critics and a smoothed target (Fujimoto et al., 2018). TorchRL: `TD3Loss`.
+
+    a' = clip(μ̄(s') + clip(policy_noise · ε, ±noise_clip), low, high)
+    loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a')))
+    loss_actor = −Q₁(s, μ(s))
+
+    To update the actor less often, differentiate `info["loss_qvalue"]` alone on the other steps.
+
+    Args:
+        nets: `actor`, which returns the action, and `critic` (`[E, ...]`).
+        targets: `critic`, and `actor` if `delay_actor`.
+        batch: Transitions.
+        key: Draws ε.
+        low: The lower bound of the action. Pass the actor's.
+        high: The upper bound.
+        scale_noise: Whether the noise is in units of half the action's range, as the authors'
+            experiments have it.
+    """
+    batch = clear_padding(batch)
+    observation, next_observation = get(batch, "observation"), get(batch, "next.observation")
+    action = action_at(role(nets, "actor"), observation)
+    actor_q = ensemble_q(frozen(nets, "critic"), observation, action)[0]
+
+    low, high = bounds(low, high, action)
+    noise = policy_noise * jax.random.normal(key, action.shape, action.dtype)
+    noise = jnp.clip(noise, -noise_clip, noise_clip) * ((high - low) / 2 if scale_noise else 1)
+    next_actor = delayed(targets, "actor") if delay_actor else frozen(nets, "actor")
+    next_action = jnp.clip(action_at(next_actor, next_observation) + noise, low, high)
+    next_q = clipped_q(delayed(targets, "critic"), next_observation, next_action)
+    target = td_target(batch, next_q, gamma=gamma)
+    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action.shape))
+    loss_qvalue, td_error = critic_terms(q, target, batch, loss_function, priority)
+
+    return summarize(
+        {"loss_actor": -actor_q, "loss_qvalue": loss_qvalue},
+        {
+            "pred_value": q,
+            "state_action_value_actor": actor_q,
+            "target_value": target,
+            "td_error": td_error,
+        },
+        batch,
+        normalize_weights=normalize_weights,
+    )
+
+
+@jax.jit(static_argnames=_STATIC)
+def td3_bc(
+    nets: Nets,
+    targets: Nets,
+    batch: Batch,
+    key: jax.Array,
+    *,
+    gamma: Scalar = 0.99,
+    alpha: Scalar = 2.5,
+    policy_noise: Scalar = 0.2,
+    noise_clip: Scalar = 0.5,
+    low: ArrayLike = -1.0,
+    high: ArrayLike = 1.0,
+    scale_noise: bool = False,
+    delay_actor: bool = True,
+    loss_function: Distance = "smooth_l1",
+    priority: Distance = "l2",
+    normalize_weights: bool = True,
+) -> Loss:
+    """`td3` with an actor held near the data (Fujimoto and Gu, 2021). TorchRL: `TD3BCLoss`.
+
+    loss_actor = −lmbd · Q₁(s, μ(s)) + bc_loss
+    lmbd = alpha / mean |Q₁(s, μ(s))|,  bc_loss = mean (μ(s) − a)²
+    """
+    _, info = td3(
+        nets,
+        targets,
+        batch,
+        key,
+        gamma=gamma,
+        policy_noise=policy_noise,
+        noise_clip=noise_clip,
+        low=low,
+        high=high,
+        scale_noise=scale_noise,
+        delay_actor=delay_actor,
+        loss_function=loss_function,
+        priority=priority,
+        normalize_weights=normalize_weights,
+    )
+    batch = clear_padding(batch)
+    action = action_at(role(nets, "actor"), get(batch, "observation"))  # XLA reuses td3's pass.
+    bc_loss = valid_mean(jnp.mean((action - get(batch, "action")) ** 2, -1), batch)
+    size = valid_mean(jnp.abs(info["state_action_value_actor"]), batch)
+    lmbd = alpha / jnp.where(size == 0, 1, size)
+    loss_actor = lmbd * info["loss_actor"] + bc_loss
+    info |= {"loss_actor": loss_actor, "bc_loss": stop_gradient(bc_loss), "lmbd": lmbd}
+    return loss_actor + info["loss_qvalue"], info
