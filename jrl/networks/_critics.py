@@ -1,0 +1,116 @@
+"""Value functions."""
+
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jrl.networks._mlp import Features, Head, MLPOptions
+
+
+class Value(Head):
+    """observation -> V, `[...]`."""
+
+    def __init__(self, inputs: int | Features, **options: Unpack[MLPOptions]) -> None:
+        super().__init__(inputs, 1, **options)
+
+    def __call__(self, observation: Any) -> jax.Array:
+        return self._outputs(observation)[..., 0]
+
+
+class Critic(Head):
+    """(observation, action) -> Q, `[...]`. The action joins after the encoder."""
+
+    def __init__(
+        self, inputs: int | Features, action_size: int, **options: Unpack[MLPOptions]
+    ) -> None:
+        super().__init__(inputs, 1, action_size, **options)
+
+    def __call__(self, observation: Any, action: jax.Array) -> jax.Array:
+        return self.mlp(jnp.concatenate([self._encode(observation), action], -1))[..., 0]
+
+
+class Q(Head):
+    """observation -> Q of every action, `[..., n_actions]`."""
+
+    def __init__(
+        self, inputs: int | Features, n_actions: int, **options: Unpack[MLPOptions]
+    ) -> None:
+        super().__init__(inputs, n_actions, **options)
+
+    def __call__(self, observation: Any) -> jax.Array:
+        return self._outputs(observation)
+
+
+class DuelingQ(Head):
+    """observation -> V + A − mean(A), `[..., n_actions]` (Wang et al., 2016).
+
+    V and A are the first and the remaining outputs of one MLP.
+    """
+
+    def __init__(
+        self, inputs: int | Features, n_actions: int, **options: Unpack[MLPOptions]
+    ) -> None:
+        super().__init__(inputs, 1 + n_actions, **options)
+
+    def __call__(self, observation: Any) -> jax.Array:
+        return _duel(self._outputs(observation))
+
+
+class CategoricalQ(Head):
+    """observation -> log-probabilities of each action's return, `[..., n_atoms, n_actions]`.
+
+    This is the `q` of `jrl.losses.distributional_dqn`. With `dueling`, each atom's logits are
+    combined as in `DuelingQ`.
+    """
+
+    def __init__(
+        self,
+        inputs: int | Features,
+        n_actions: int,
+        *,
+        n_atoms: int = 51,
+        dueling: bool = False,
+        **options: Unpack[MLPOptions],
+    ) -> None:
+        super().__init__(inputs, n_atoms * (n_actions + dueling), **options)
+        self.n_atoms, self.dueling = n_atoms, dueling
+
+    def __call__(self, observation: Any) -> jax.Array:
+        outputs = self._outputs(observation)
+        logits = outputs.reshape(*outputs.shape[:-1], self.n_atoms, -1)
+        return jax.nn.log_softmax(_duel(logits) if self.dueling else logits, axis=-2)
+
+
+class Ensemble(nnx.Module):
+    """Networks of one architecture, evaluated as one batched call. Results are `[E, ...]`.
+
+    `members` is one such network whose weights have the ensemble axis in front.
+
+    Example:
+        >>> rngs = nnx.Rngs(0)
+        >>> critic = Ensemble([Critic(3, 1, hidden=(8,), rngs=rngs) for _ in range(2)])
+        >>> critic(jnp.ones((5, 3)), jnp.ones((5, 1))).shape
+        (2, 5)
+    """
+
+    def __init__(self, members: Sequence[Any]) -> None:
+        layouts = {
+            (jax.tree.structure(member), *map(jnp.shape, jax.tree.leaves(member)))
+            for member in members
+        }
+        if len(layouts) != 1:
+            raise ValueError(f"'members' must have one architecture; found {len(layouts)}")
+        if len(set(map(id, members))) < len(members):
+            raise ValueError("'members' holds one network twice; build each member afresh")
+        self.members = nnx.data(jax.tree.map(lambda *leaves: jnp.stack(leaves), *members))
+
+    def __call__(self, *inputs: Any) -> jax.Array:
+        return jax.vmap(lambda member: member(*inputs))(self.members)
+
+
+def _duel(outputs: jax.Array) -> jax.Array:
+    value, advantage = outputs[..., :1], outputs[..., 1:]
+    return value + advantage - advantage.mean(-1, keepdims=True)

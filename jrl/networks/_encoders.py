@@ -1,0 +1,110 @@
+"""Modules that turn observations into vectors."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jrl.specs import Box, Discrete, Spec, entries
+
+_CONVOLUTIONS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel size, stride
+_SMALLEST_FRAME = 36
+
+
+class NatureCNN(nnx.Module):
+    """Three convolutions and a dense layer, each followed by ReLU (Mnih et al., 2015).
+
+    Args:
+        shape: `(height, width, channels)` of one observation, with stacked frames as channels.
+            uint8 frames are divided by 255, and float ones are taken as they are.
+        out_features: The size of the output.
+        rngs: The source of the initial weights.
+
+    Example:
+        >>> cnn = NatureCNN((36, 36, 4), 16, rngs=nnx.Rngs(0))
+        >>> cnn(jnp.zeros((2, 3, 36, 36, 4), jnp.uint8)).shape
+        (2, 3, 16)
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...] = (84, 84, 4), out_features: int = 512, *, rngs: nnx.Rngs
+    ) -> None:
+        if len(shape) != 3 or min(shape[:2]) < _SMALLEST_FRAME:
+            raise ValueError(
+                f"'shape' is {shape}; expected (height, width, channels), "
+                f"with height and width of at least {_SMALLEST_FRAME}"
+            )
+        self.shape, self.out_features = tuple(shape), out_features
+        height, width, channels = shape
+        self.convs: nnx.List[nnx.Conv] = nnx.List()
+        for features, size, stride in _CONVOLUTIONS:
+            conv = nnx.Conv(channels, features, (size, size), stride, padding="VALID", rngs=rngs)
+            self.convs.append(conv)
+            height, width = ((side - size) // stride + 1 for side in (height, width))
+            channels = features
+        self.linear = nnx.Linear(height * width * channels, out_features, rngs=rngs)
+
+    def __call__(self, frames: jax.Array) -> jax.Array:
+        if frames.shape[-3:] != self.shape:
+            raise ValueError(f"the frames have shape {frames.shape}; expected [..., *{self.shape}]")
+        x = frames.reshape(-1, *self.shape)
+        x = x.astype(jnp.float32) / 255 if x.dtype == jnp.uint8 else x
+        for conv in self.convs:
+            x = jax.nn.relu(conv(x))
+        return jax.nn.relu(self.linear(x.reshape(*frames.shape[:-3], self.linear.in_features)))
+
+
+class Encoder(nnx.Module):
+    """Turns any observation into one vector, as its spec suggests.
+
+    An image (uint8, `[height, width, channels]`, at least 36 pixels a side) goes through a
+    `NatureCNN`, a `Discrete` entry becomes one-hot, and any other is flattened. The entries of a
+    dict are joined in the order of their sorted keys.
+
+    Example:
+        >>> encoder = Encoder({"arm": Box((2, 3)), "gear": Discrete(4)}, rngs=nnx.Rngs(0))
+        >>> encoder({"arm": jnp.zeros((5, 2, 3)), "gear": jnp.zeros(5, int)}).shape
+        (5, 10)
+    """
+
+    def __init__(self, spec: Spec, *, image_features: int = 512, rngs: nnx.Rngs) -> None:
+        # Only what shapes the computation is kept, since JAX compares it on every jitted call.
+        leaves = [leaf for _, leaf, _ in entries(spec, spec, "observation")]
+        self._structure = jax.tree.structure(spec)
+        self.parts = nnx.List(
+            NatureCNN(leaf.shape, image_features, rngs=rngs) if _is_image(leaf) else _Flatten(leaf)
+            for leaf in leaves
+        )
+        self.out_features = sum(part.out_features for part in self.parts)
+
+    def __call__(self, observation: Any) -> jax.Array:
+        layout = self._structure.unflatten(Box(part.shape) for part in self.parts)
+        features = []
+        for part, (name, _, x) in zip(
+            self.parts, entries(layout, observation, "observation"), strict=True
+        ):
+            if x.shape[max(x.ndim - len(part.shape), 0) :] != part.shape:
+                raise ValueError(f"'{name}' has shape {x.shape}; expected [..., *{part.shape}]")
+            features.append(part(x))
+        return jnp.concatenate(features, -1)
+
+
+class _Flatten(nnx.Module):
+    def __init__(self, spec: Box | Discrete) -> None:
+        self.shape = spec.shape
+        self.classes = int(np.max(spec.n)) if isinstance(spec, Discrete) else 0
+        self.out_features = math.prod(spec.shape) * max(self.classes, 1)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch_shape = x.shape[: x.ndim - len(self.shape)]
+        x = jax.nn.one_hot(x.astype(jnp.int32), self.classes, dtype=bool) if self.classes else x
+        return x.reshape(*batch_shape, self.out_features).astype(jnp.result_type(x, jnp.float32))
+
+
+def _is_image(spec: Box | Discrete) -> bool:
+    return (
+        spec.dtype == np.uint8 and len(spec.shape) == 3 and min(spec.shape[:2]) >= _SMALLEST_FRAME
+    )
