@@ -15,6 +15,7 @@ __all__ = [
     "GAE",
     "TDLambdaEstimator",
     "TorchDataset",
+    "TorchPolicy",
     "data_loader",
     "from_replay_buffer",
     "from_torchrl",
@@ -24,6 +25,8 @@ __all__ = [
     "to_torch",
     "to_torchrl",
     "torch_function",
+    "weights_to_jax",
+    "weights_to_torch",
 ]
 
 if TYPE_CHECKING:
@@ -33,8 +36,10 @@ if TYPE_CHECKING:
     from bridge.estimators import GAE, TDLambdaEstimator
     from bridge.functions import torch_function
     from bridge.loaders import data_loader
+    from bridge.policies import TorchPolicy
     from bridge.replay import from_replay_buffer, to_replay_buffer
     from bridge.sources import prefetch
+    from bridge.weights import weights_to_jax, weights_to_torch
 else:
     _HOMES = {
         ".conversion": ("to_jax", "to_torch"),
@@ -43,8 +48,10 @@ else:
         ".estimators": ("GAE", "TDLambdaEstimator"),
         ".functions": ("torch_function",),
         ".loaders": ("data_loader",),
+        ".policies": ("TorchPolicy",),
         ".replay": ("from_replay_buffer", "to_replay_buffer"),
         ".sources": ("prefetch",),
+        ".weights": ("weights_to_jax", "weights_to_torch"),
     }
     __getattr__ = lazy_attributes(
         __name__, {name: f"{home}:{name}" for home, names in _HOMES.items() for name in names}

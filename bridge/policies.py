@@ -1,0 +1,101 @@
+"""A jrl policy as a TensorDictModule."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModule, dispatch
+from torchrl.envs import EnvBase
+
+from bridge.conversion import to_torch
+from bridge.envs._entries import Entry, entries
+from bridge.envs._from_torchrl import _split, _Tree
+from jrl import specs
+from jrl.collectors._policy import Policy, Structure, flatten
+from jrl.envs._env import admit_actions
+from jrl.envs._step_mdp import Key
+
+__all__ = ["TorchPolicy"]
+
+
+class TorchPolicy(TensorDictModule):
+    """Lets TorchRL's `env.rollout` and collectors run a jrl policy, jitted.
+
+    The policy sees observations and gives actions as it does under `from_torchrl(env)`. Actions are
+    clipped to their bounds and written as the env's spec has them, one-hot for example. Any extras
+    that the policy returns go beside them. Its random keys come from torch's generator.
+
+    Args:
+        policy: A callable pytree `(observation, key) -> action`, or `-> dict` with `action`.
+        env: The env, whose specs alone are read. The module takes any batch size.
+        observation_keys: The entries that the policy sees, as for `from_torchrl`.
+
+    Attributes:
+        policy: Assign a new one to act with new weights, without compiling again. Copies of this
+            module in other processes keep the old one.
+
+    Example:
+        >>> from torchrl.envs import GymEnv
+        >>> env = GymEnv("CartPole-v1")
+        >>> push_right = TorchPolicy(lambda observation, key: np.ones(len(observation), int), env)
+        >>> env.rollout(2, push_right)["action"].tolist()
+        [[0, 1], [0, 1]]
+    """
+
+    def __init__(
+        self, policy: Policy, env: EnvBase, *, observation_keys: Sequence[Key] | None = None
+    ) -> None:
+        if not isinstance(env, EnvBase):
+            raise TypeError(f"expected a TorchRL EnvBase; got {env!r}")
+        ndim = len(env.batch_size)
+        seen, _ = _split(entries(env.full_observation_spec, ndim), observation_keys)
+        observation = _Tree(seen, unwrap=True)
+        action = _Tree(entries(env.full_action_spec, ndim), unwrap=True)
+        example = jax.eval_shape(lambda: specs.zeros(observation.spec, (1,)))
+        output = jax.eval_shape(_act, *_flatten(policy), example, np.zeros(2, np.uint32))
+        extras = [key for key in output if key != "action"]
+        super().__init__(torch.nn.Identity(), _keys(seen), _keys(action.entries) + extras)
+        self._observation, self._action, self.policy = observation, action, policy
+
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._policy, self._parts = policy, _flatten(policy)
+
+    @dispatch(auto_batch_size=False)
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        batch_size = tuple(tensordict.batch_size)
+        seen = [entry.read(tensordict, batch_size, False) for entry in self._observation.entries]
+        seed = torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
+        output = _act(*self._parts, self._observation.structure.unflatten(seen), seed)
+        actions = admit_actions(self._action.spec, output.pop("action"), math.prod(batch_size), np)
+        for entry, action in zip(self._action.entries, actions, strict=True):
+            entry.write(tensordict, batch_size, action)
+        if output:
+            extras = jax.tree.map(lambda x: np.asarray(x).reshape(batch_size + x.shape[1:]), output)
+            tensordict.update(to_torch(extras, batch_size=batch_size))
+        return tensordict
+
+
+@jax.jit(static_argnums=0)
+def _act(structure: Structure, arrays: list[Any], observation: Any, seed: jax.Array) -> Any:
+    return structure.act(arrays, observation, jax.random.fold_in(jax.random.key(seed[0]), seed[1]))
+
+
+def _keys(found: Sequence[Entry]) -> list[Any]:
+    """The entries' nested keys. The members of a lazy stack share theirs."""
+    return list(dict.fromkeys(tuple(s for s in e.path if isinstance(s, str)) for e in found))
+
+
+def _flatten(policy: Any) -> tuple[Any, list[Any]]:
+    if not callable(policy):
+        raise TypeError(f"a policy is a callable (observation, key) -> action; got {policy!r}")
+    no_env: Any = None  # Only random actions and jrl's normalisers need one.
+    return flatten(policy, no_env)
