@@ -27,8 +27,8 @@ class Steps:
         ends: `[S]`, whether a step is its episode's last. The last step always is.
         terminated, truncated, reward: `[S]` as stored, or None where the data has none.
         rows: `[S]`, each step's row of `stored`. By default step i is row i.
-        followed: `[S]`, whether the next row holds a step's successor, where there is no
-            `next.observation`. By default it does for all but an episode's last step.
+        followed: `[S]`, whether a step's successor is stored, in `next.observation` or else in
+            the next row. By default all are in the one, and all but an episode's last in the other.
     """
 
     stored: Batch
@@ -52,12 +52,12 @@ def assemble(steps: Steps, about: About) -> Dataset:
     truncated = np.zeros(size, bool) if steps.truncated is None else steps.truncated
     rows = np.arange(size) if steps.rows is None else steps.rows
     if "next" in steps.stored:
-        keep, advance = np.ones(size, bool), None
+        followed = np.ones(size, bool) if steps.followed is None else steps.followed
         _check_alike(steps.stored["observation"], steps.stored["next"]["observation"])
     else:
         followed = ~ends if steps.followed is None else steps.followed
-        keep = followed | terminated
-        advance = followed[keep].view(np.uint8)
+    keep = followed | terminated
+    advance = None if "next" in steps.stored else followed[keep].view(np.uint8)
     if not keep.any():
         raise ValueError(f"there is no transition among its {size} steps")
     if rows.max() >= 2**31 - 1:

@@ -17,11 +17,12 @@ def blame(source: Path | str, *others: type[Exception]) -> Iterator[None]:
 
     The innermost source is the one named.
     """
+    faults = (ValueError, *others)
     try:
         yield
     except DatasetError:
         raise
-    except (ValueError, *others) as error:
+    except faults as error:
         raise DatasetError(f"{source}: {error}") from error
 
 

@@ -89,7 +89,8 @@ def _read(
         case "minari":
             return minari.read(path, listing(path), options)
         case "tensordict":
-            return memmaps.read(path, about, options)
+            name = path.parent.name if path.name.lower() == "storage" else path.name
+            return memmaps.read(path, dataclasses.replace(about, name=name), options)
         case "npy":
             return npy_folders.read(path, listing(path), options), about
         case "file":

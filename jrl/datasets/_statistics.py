@@ -40,7 +40,9 @@ def summarize(chunks: Iterable[Any]) -> Statistics:
     dtype = jax.dtypes.canonicalize_dtype(np.float64)
     figures = [(m.mean, np.sqrt(m.squares / m.size), m.min, m.max) for m in total]
     fields = zip(*figures, strict=True)
-    return Statistics(*(structure.unflatten(np.asarray(x, dtype) for x in f) for f in fields))
+    return Statistics(
+        *(jax.tree.unflatten(structure, [np.asarray(x, dtype) for x in f]) for f in fields)
+    )
 
 
 class _Moments(NamedTuple):

@@ -15,15 +15,15 @@ from jrl.datasets._frames import STACK, DeviceFrames, Frames
 
 def gather(tree: Any, rows: Any) -> Any:
     """Read `rows`, which are in range and of any shape, from each column."""
-
-    def read(column: Any) -> Any:
-        if isinstance(column, Frames):
-            return column.stacks(np.asarray(rows), 1)[0]
-        if isinstance(column, DeviceFrames):
-            return column.stack(rows)
-        return column.take(rows, axis=0, mode="clip")
-
-    return jax.tree.map(read, tree, is_leaf=lambda node: isinstance(node, DeviceFrames))
+    if isinstance(tree, np.ndarray | jax.Array):
+        return tree.take(rows, axis=0, mode="clip")
+    if isinstance(tree, Frames):
+        return tree.stacks(np.asarray(rows), 1)[0]
+    if isinstance(tree, DeviceFrames):
+        return tree.stack(rows)
+    if isinstance(tree, dict):
+        return {key: gather(node, rows) for key, node in tree.items()}
+    return jax.tree.map(lambda node: gather(node, rows), tree, is_leaf=lambda x: x is not tree)
 
 
 def row_bytes(tree: Any) -> int:

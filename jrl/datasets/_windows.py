@@ -9,7 +9,7 @@ import numpy as np
 
 from jrl.batch import Batch
 from jrl.datasets._access import Samples, check_count
-from jrl.datasets._table import Table
+from jrl.datasets._table import Table, gather
 
 
 class Windows(Samples):
@@ -53,7 +53,9 @@ class WindowTable:
         stops = np.cumsum(lengths)
         now = np.arange(len(table))
         first, last = np.repeat(stops - lengths, lengths), np.repeat(stops - 1, lengths)
-        places = np.stack([now, first, last], -1, dtype=np.int32)
+        places = np.stack([now, first, last], -1)
+        # NumPy indexes with 64 bits, and would otherwise convert the rows of every window.
+        table = dataclasses.replace(table, rows=table.rows.astype(np.intp))
         if not pad:
             ahead = max(layout.horizon, layout.goal and layout.goal_gap + layout.goal) - 1
             places = places[(now - first >= layout.history - 1) & (last - now >= ahead)]
@@ -78,19 +80,20 @@ class WindowTable:
         places = self.places.take(indices, axis=0, mode="clip")
         now, first, last = places[..., 0:1], places[..., 1:2], places[..., 2:3]
 
-        wanted = now + np.arange(1 - layout.history, layout.horizon, dtype=np.int32)
-        steps = xp.minimum(xp.maximum(wanted, first), last)
-        real, past = steps == wanted, np.s_[..., : layout.history]
+        wanted = now + np.arange(1 - layout.history, layout.horizon)
+        steps = xp.maximum(wanted, first)
+        steps = xp.minimum(steps, last) if layout.horizon > 1 else steps
+        rows, real, past = gather(table.rows, steps), steps == wanted, np.s_[..., : layout.history]
         window = {
-            "observation": table.column("observation", steps[past]),
-            "action": table.column("action", steps),
+            "observation": gather(table.stored["observation"], rows[past]),
+            "action": gather(table.stored["action"], rows),
             "mask": {"observation": real[past].copy(), "action": real},
         }
         if layout.goal:
             earliest = now + layout.goal_gap
             slack = xp.maximum(last - (layout.goal - 1) - earliest, 0)
             delay = slack if draws is None else draws[..., None] % (slack + 1)
-            wanted = earliest + delay + np.arange(layout.goal, dtype=np.int32)
+            wanted = earliest + delay + np.arange(layout.goal)
             window["goal"] = table.successors(xp.minimum(wanted, last))
             window["mask"]["goal"] = wanted <= last
         return window

@@ -61,7 +61,8 @@ def read(sets: list[FileSet], options: Options) -> Steps:
 
 def _streams(checkpoints: list[tuple[FileSet, Rows, int | None]]) -> Iterator[_Stream]:
     """Put each ring in time order, and join those that `add_count` shows to follow one another."""
-    stream, previous = _Stream([]), None
+    stream = _Stream([])
+    previous: tuple[FileSet, Rows, int | None] | None = None
     for checkpoint in checkpoints:
         files, rows, count = checkpoint
         if previous and previous[0].run != files.run:

@@ -1,5 +1,6 @@
 """Data that is already in the batch layout: jrl's rollouts and TorchRL's."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ FLAGS = ("done", "terminated", "truncated")
 _COUNTERS = ("step_count", "is_init", "episode_reward", "traj_count", "action_mask", "collector")
 # These describe the step before, or a buffer that the data has left.
 _DROPPED = (*FLAGS, "reward", "index", "priority_weight", "_weight")
+_MASKS = ("mask", "collector.mask")
 _EPISODE_IDS = ("collector.traj_ids", "episode")
 
 
@@ -57,42 +59,63 @@ def read(batch: Batch, about: About, lanes: np.ndarray | None = None) -> tuple[S
     batch = _columns.arrays(batch, "")
     size = _columns.same_length(batch)
     lanes = np.arange(size)[None] if lanes is None else lanes
+    batch, rows, ends = _in_order(batch, lanes)
     stored, outcome = _stored(batch), batch["next"]
-    if not any(key in outcome for key in FLAGS):
+    flags = {k: _columns.flags(outcome[k], f"next.{k}")[rows] for k in FLAGS if k in outcome}
+    if not flags:
         raise ValueError(f"'next' has none of {FLAGS}, only {sorted(outcome)}")
-    if not lanes.size:
-        raise ValueError("it holds no steps")
-
-    rows = lanes.ravel()
-    ends = np.arange(1, len(rows) + 1) % lanes.shape[1] == 0
-    for key in _EPISODE_IDS:
-        if isinstance(ids := get(batch, key, None), np.ndarray):
-            # A collector's batches take turns among its envs. This puts each episode together.
-            ids = _columns.scalars(ids, key)[rows]
-            _, firsts, episodes = np.unique(ids, return_index=True, return_inverse=True)
-            order = np.argsort(firsts[episodes], kind="stable")
-            rows, ids, ends = rows[order], ids[order], ends[order]
-            ends[:-1] |= ids[1:] != ids[:-1]
-            break
-
-    flags = {
-        key: _columns.flags(outcome[key], f"next.{key}")[rows] for key in FLAGS if key in outcome
-    }
     done = np.logical_or.reduce(list(flags.values()))
     terminated = flags.get("terminated", done & ~flags.get("truncated", np.False_))
-    reward = (
-        _columns.rewards(outcome["reward"], "next.reward")[rows] if "reward" in outcome else None
-    )
     ends = breaks(stored, rows, ends | done, about.name)
+    steps = Steps(stored, ends, terminated, flags.get("truncated"), rows=rows)
+    if "reward" in outcome:
+        steps.reward = _columns.rewards(outcome["reward"], "next.reward")[rows]
+    if (done & ~terminated).any() and _erased(stored, rows[done]):
+        steps.followed = ~done
 
-    action = stored["action"]
-    wanted = about.action_spec
+    action, wanted = stored["action"], about.action_spec
     if (wanted is None or (isinstance(wanted, Discrete) and not wanted.shape)) and _one_hot(action):
         stored["action"] = action.argmax(1)
         about = About(about.name, about.observation_spec, wanted or Discrete(action.shape[1]))
     elif wanted is None or getattr(wanted, "shape", None) == ():
         stored["action"] = _columns.actions(action)
-    return Steps(stored, ends, terminated, flags.get("truncated"), reward, rows), about
+    return steps, about
+
+
+def _in_order(batch: Batch, lanes: np.ndarray) -> tuple[Batch, np.ndarray, np.ndarray]:
+    """The batch without padding, its rows in time order, and where that order is cut."""
+    rows = lanes.ravel()
+    ends = np.arange(1, len(rows) + 1) % max(lanes.shape[1], 1) == 0
+    if (mask := _first(batch, _MASKS)) is not None:
+        real = mask[rows] != 0
+        ends = (ends | ~np.roll(real, -1))[real]
+        batch = jax.tree.map(operator.itemgetter(rows[real]), batch)
+        rows = np.arange(len(ends))
+    if not len(rows):
+        raise ValueError("it holds no steps")
+    if (ids := _first(batch, _EPISODE_IDS)) is not None:
+        # A collector's batches take turns among its envs. This puts each episode together.
+        _, firsts, episodes = np.unique(ids[rows], return_index=True, return_inverse=True)
+        order = np.argsort(firsts[episodes], kind="stable")
+        rows, ends = rows[order], ends[order]
+        ends[:-1] |= ids[rows[1:]] != ids[rows[:-1]]
+    return batch, rows, ends
+
+
+def _first(batch: Batch, keys: tuple[str, ...]) -> np.ndarray | None:
+    """The first of these keys that holds one number per row."""
+    for key in keys:
+        if isinstance(value := get(batch, key, None), np.ndarray) and value.size == len(value):
+            return _columns.scalars(value, key)
+    return None
+
+
+def _erased(stored: Batch, finals: np.ndarray) -> bool:
+    """Whether every final successor is a vector of zeros, as TorchRL's D4RL reader leaves it."""
+    after = stored["next"]["observation"]
+    if not isinstance(after, np.ndarray) or after.dtype.kind != "f" or after[0].size < 2:
+        return False
+    return not after[finals].any() and bool(stored["observation"][finals].any())
 
 
 def _stored(batch: Batch) -> Batch:

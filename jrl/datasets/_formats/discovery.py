@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from jrl.datasets._disk import head, listing
-from jrl.datasets._errors import DatasetError, blame
+from jrl.datasets._errors import DatasetError, blame, warn
 from jrl.datasets._formats import dopamine, flat, hdf5, memmaps, minari, npy_folders
 from jrl.datasets._formats.dopamine import FileSet
 from jrl.datasets._formats.npy import open_npz
@@ -141,17 +141,18 @@ def _below(top: Path) -> list[Found]:
             loose += [p for name, p in files.items() if name.endswith(_SUFFIXES) and p.is_file()]
             if depth < _DEPTH:
                 queue += [(path, depth + 1) for path in files.values() if path.is_dir()]
-    found = _merge_games(found)
-    if found or len(loose) > 1:
-        # Other arrays may lie beside a dataset. If none is one, the first says what is wrong.
-        loose = [path for path in loose if _is_dataset(path)] or ([] if found else loose[:1])
-    return found + [Found("file", path) for path in loose]
-
-
-def _is_dataset(path: Path) -> bool:
-    with contextlib.suppress(DatasetError), blame(path), open_columns(path) as columns:
-        return flat.is_dataset(columns)
-    return False
+    found, faults = _merge_games(found), []
+    for path in loose:  # Other arrays may lie beside a dataset.
+        try:
+            with blame(path), open_columns(path) as columns:
+                found += [Found("file", path)] if flat.is_dataset(columns) else []
+        except DatasetError as fault:
+            faults.append(fault)
+    if faults and not found:
+        raise faults[0]
+    for skipped in faults:
+        warn(f"skipped {skipped}")
+    return found or [Found("file", path) for path in loose[:1]]  # Reading says what it lacks.
 
 
 def _merge_games(found: list[Found]) -> list[Found]:

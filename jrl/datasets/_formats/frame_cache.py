@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from jrl._files import _lock as lock
 from jrl._files import publish, require_disk
 from jrl.datasets._disk import check_claim, head
 from jrl.datasets._errors import DatasetError, blame
@@ -73,13 +74,19 @@ class Entry:
             with open_gzip(source):
                 _check_end(source, self.header)
 
-    def fill(self, bar: tqdm) -> None:
-        """Unpack the source, unless another process has done so meanwhile."""
-        if self._open() is None:
-            require_disk(self.folder, self.header.size, f"Unpacking {self.source}")
-            with publish(self.folder) as draft:
-                draft.mkdir()
-                self._unpack(draft, bar)
+    def fill(self, bar: tqdm, needed: int) -> None:
+        """Unpack the source, or wait for the process that does. `needed` bytes must be free."""
+        turn = self.folder.parent / ".locks" / self.folder.name
+        turn.mkdir(parents=True, exist_ok=True)
+        # Where a file system has no locks, each process unpacks, and the first to finish wins.
+        with lock(turn, wait=True):
+            if self._open() is None:
+                with publish(self.folder) as draft:  # This clears what a killed process left.
+                    require_disk(draft, needed, "Unpacking the frames (see `cache`, `checkpoints`)")
+                    draft.mkdir()
+                    self._unpack(draft, bar)
+            else:
+                bar.update(self.header.size)
         self.arrays = self._open()
 
     def clear_older(self) -> None:
@@ -123,14 +130,12 @@ def unpack(
         for entry in missing:
             entry.clear_older()
         size = sum(entry.header.size for entry in missing)
-        require_disk(
-            cache, size, f"Unpacking {len(missing)} checkpoints (see `cache`, `checkpoints`)"
-        )
         with tqdm(
             desc="Unpacking frames", total=size, unit="B", unit_scale=True, disable=not progress
         ) as bar:
             for entry in missing:
-                entry.fill(bar)
+                entry.fill(bar, size)
+                size -= entry.header.size
     for entry in entries:
         if entry.arrays is None:
             raise DatasetError(f"{entry.folder}: this entry of the cache is damaged. Remove it.")

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,10 @@ _SMALL_BYTES = 2**24
 _DEEPEST = 16
 
 
+class _Link(NamedTuple):
+    name: str
+
+
 class File:
     """The arrays of an HDF5 file by path, such as `infos/qpos`, each read when asked for."""
 
@@ -33,27 +37,29 @@ class File:
         return {name: self.child(group, name) for name in group}
 
     def child(self, group: Any, name: str) -> Any:
-        """Open a member, unless it is a link: one of those can lead to another file."""
+        """Open a member. A link can lead to another file, so it is not followed."""
         if not isinstance(name, str) or not group.id.links.exists(name.encode()):
             raise ValueError(f"'{group.name}' has no {name!r}")
         if group.id.links.get_info(name.encode()).type != self._h5py.h5l.TYPE_HARD:
-            raise ValueError(f"'{name}' is a link, which could lead outside the file")
+            return _Link(name)
         return group[name]
 
     def is_group(self, node: Any) -> bool:
         return isinstance(node, self._h5py.Group)
 
     def walk(self, group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """Each array under a group, with its path."""
+        """Each member that is no group, at any depth, with its path."""
         if prefix.count("/") > _DEEPEST:
             raise ValueError(f"its groups are nested without end: '{prefix}'")
         for name, node in self.children(group).items():
             if self.is_group(node):
                 yield from self.walk(node, f"{prefix}{name}/")
-            elif isinstance(node, self._h5py.Dataset) and node.shape is not None:
+            else:
                 yield prefix + name, node
 
     def read(self, node: Any) -> np.ndarray:
+        if isinstance(node, _Link):
+            raise ValueError(f"'{node.name}' is a link, which could lead outside the file")
         if not isinstance(node, self._h5py.Dataset) or node.shape is None:
             raise ValueError(f"'{node.name}' is not an array")
         if node.external or node.is_virtual:
@@ -77,8 +83,9 @@ class Flat:
     def names(self) -> list[str]:
         return list(self._nodes)
 
-    def describe(self, name: str) -> tuple[Shape, np.dtype]:
-        return self._nodes[name].shape, self._nodes[name].dtype
+    def describe(self, name: str) -> tuple[Shape, np.dtype] | None:
+        node = self._nodes[name]
+        return None if getattr(node, "shape", None) is None else (node.shape, node.dtype)
 
     def read(self, name: str) -> np.ndarray:
         return self._file.read(self._nodes[name])

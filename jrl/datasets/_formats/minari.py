@@ -1,5 +1,6 @@
 """Minari datasets, in HDF5, Arrow or Parquet."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -65,7 +66,8 @@ def read(folder: Path, files: Mapping[str, Path], options: Options) -> tuple[Ste
         if not any(parts):
             raise DatasetError(f"{folder}: {MAIN_FILES[0]}, or the episodes' folders, are missing")
         episodes = arrow_episodes([part for part in parts if part], options.infos)
-    steps = _join(episodes, spaces, folder)
+    with contextlib.closing(episodes):
+        steps = _join(episodes, spaces, folder)
 
     found = {"total_episodes": int(steps.ends.sum()), "total_steps": len(steps.ends)}
     for key, claimed in totals.items():
@@ -151,7 +153,8 @@ def _steps(episode: Episode, spaces: dict[str, Any], left_out: set[str]) -> Step
         stored["infos"] = infos
     stored = jax.tree.map(lambda x: _fit(x, rows), stored)
     steps = np.arange(1, size + 1)
-    return Steps(stored, steps == size, *flags.values(), reward, followed=steps < rows)
+    terminated, truncated = flags["terminations"], flags["truncations"]
+    return Steps(stored, steps == size, terminated, truncated, reward, followed=steps < rows)
 
 
 def _fit(column: np.ndarray, rows: int) -> np.ndarray:

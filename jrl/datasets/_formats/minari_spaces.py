@@ -75,6 +75,8 @@ def serialize(spec: Spec) -> dict[str, Any]:
         return {"type": "Box", "dtype": spec.dtype.name, "shape": list(spec.shape)} | bounds
     if not spec.shape:
         return {"type": "Discrete", "dtype": "int64", "start": 0, "n": spec.n}
+    if spec == Discrete(2, spec.shape, np.int8):
+        return {"type": "MultiBinary", "n": spec.shape[0] if len(spec.shape) == 1 else spec.shape}
     counts = {"nvec": np.broadcast_to(spec.n, spec.shape).tolist(), "start": spec.low.tolist()}
     return {"type": "MultiDiscrete", "dtype": "int64"} | counts
 

@@ -1,7 +1,7 @@
 """The episodes in Minari's files, as nested dicts of the arrays that are stored."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ class Episode(NamedTuple):
     padded: bool
 
 
-def hdf5_episodes(path: Path, infos: bool) -> Iterator[Episode]:
+def hdf5_episodes(path: Path, infos: bool) -> Generator[Episode, None, None]:
     with open_hdf5(path) as file:
         names = (name for name in file.root if re.fullmatch(r"episode_\d+", str(name)))
         for name in sorted(names, key=natural_order):
@@ -42,7 +42,7 @@ def _from_hdf5(file: File, node: Any) -> Any:
     return {name: _from_hdf5(file, child) for name, child in file.children(node).items()}
 
 
-def arrow_episodes(episodes: list[list[Path]], infos: bool) -> Iterator[Episode]:
+def arrow_episodes(episodes: list[list[Path]], infos: bool) -> Generator[Episode, None, None]:
     arrow = require("pyarrow", "datasets")
     for parts in episodes:
         with blame(parts[0], arrow.ArrowException):

@@ -46,7 +46,9 @@ def save_minari(
     folder = (minari.root() if root is None else Path(root).expanduser()) / dataset_id
     if folder.exists():
         raise FileExistsError(f"{folder} exists. Remove it, or raise the id's version.")
-    specs = {key: getattr(env, key, None) for key in ("observation_spec", "action_spec")}
+    specs: dict[str, Any] = {
+        key: getattr(env, key, None) for key in ("observation_spec", "action_spec")
+    }
     dataset = data if isinstance(data, Dataset) else from_rollout(data, **specs)
     observation_spec, action_spec = (getattr(dataset if env is None else env, key) for key in specs)
     example = dataset[:1]
@@ -112,7 +114,8 @@ def _write(group: Any, name: str, value: Any, spec: Spec) -> None:
     elif value.shape[1:] != spec.shape:
         raise ValueError(f"'{name}' has rows of shape {value.shape[1:]}; expected {spec}")
     else:
-        group[name] = value.astype(np.int64 if isinstance(spec, Discrete) else spec.dtype)
+        declared = minari_spaces.serialize(spec) if isinstance(spec, Discrete) else {}
+        group[name] = value.astype(declared.get("dtype", spec.dtype))
         return
     if slashed := [key for key in parts if "/" in key]:
         raise ValueError(f"Minari cannot store the key {slashed[0]!r}, which has a slash")
