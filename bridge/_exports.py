@@ -8,7 +8,7 @@ import torch
 
 from bridge import _devices
 from bridge._devices import Route
-from bridge._memory import LARGE, as_numpy, as_tensor, private_copy, torch_has
+from bridge._memory import SMALL, as_tensor, private_copy, torch_has
 
 
 class Exporter:
@@ -42,7 +42,7 @@ class Exporter:
             if tensor.device != source.device:
                 self.copied.setdefault(name, "on another device")
         if shared and self._copy and tensor is source:
-            tensor = _clone(source)
+            tensor = source.clone(memory_format=torch.contiguous_format)
         if source.is_cuda and tensor is not source:
             self._in_flight.setdefault(source.device, []).append(source)
         return tensor
@@ -63,23 +63,24 @@ class Exporter:
             raise TypeError(f"'{name}' has dtype {array.dtype}, which torch lacks")
         if isinstance(array, jax.Array):
             homes = array.devices()
-            gpu = _devices.same_gpu(homes)
-            if gpu is not None and (device is None or device.type == "cuda"):
-                return torch.from_dlpack(array), True  # Makes torch's stream wait for JAX's.
             if len(homes) == 1 and next(iter(homes)).platform == "cpu":
-                return torch.from_dlpack(array.__dlpack__()), True  # Blocks until it is ready.
+                if self._copy:  # NumPy's way is the cheaper one. Both block until it is ready.
+                    return _tensor_copy(np.asarray(array)), False
+                return torch.from_dlpack(array.__dlpack__()), True
+            if _devices.same_gpu(homes) and (device is None or device.type == "cuda"):
+                return torch.from_dlpack(array), True  # Makes torch's stream wait for JAX's.
             self.copied.setdefault(name, "on another device")
         elif isinstance(array, np.ndarray):
-            if array.flags.writeable and min(array.strides, default=0) >= 0:
+            if not self._copy and array.flags.writeable and min(array.strides, default=0) >= 0:
                 return as_tensor(array), True
             self.copied.setdefault(name, "read-only or reversed")
-        return as_tensor(private_copy(np.asarray(array))), False
+        return _tensor_copy(np.asarray(array)), False
 
 
-def _clone(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.nbytes >= LARGE and tensor.is_cpu and not tensor.requires_grad:
-        return as_tensor(private_copy(as_numpy(tensor)))
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _tensor_copy(array: np.ndarray) -> torch.Tensor:
+    """An aligned copy. At small sizes, torch's allocator is the quickest way to one."""
+    tensor = as_tensor(private_copy(array))
+    return tensor.clone() if array.nbytes < SMALL else tensor
 
 
 def _kind(dtype: Any) -> tuple[bool, bool, bool]:

@@ -63,44 +63,32 @@ def borrow(leaves: Named, platform: Sequence[Any]) -> list[Any]:
     views, in_flight = [], set()
     for name, leaf in leaves:
         if isinstance(leaf, torch.Tensor):
-            leaf = _ordinary(leaf, name)
+            if leaf.layout is not torch.strided or leaf.is_meta:
+                raise TypeError(
+                    f"'{name}' is a sparse or meta tensor, and JAX arrays hold dense values. "
+                    "Call to_dense() on it, or drop it."
+                )
             way = _devices.route(leaf.device, platform)
             if way is Route.DLPACK:
-                leaf = _through_dlpack(leaf, name)
+                leaf = _through_dlpack(leaf.detach().resolve_conj().resolve_neg(), name)
             elif way is Route.HOST_NON_BLOCKING:
                 in_flight.add(leaf.device)
-                leaf = leaf.to("cpu", non_blocking=True)
+                leaf = leaf.detach().to("cpu", non_blocking=True)
             elif not leaf.is_cpu:
-                leaf = leaf.cpu()
+                leaf = leaf.detach().cpu()
         views.append(leaf)
     _devices.wait(in_flight)
-    return [
-        view if isinstance(view, jax.Array) else _host_view(view, name)
-        for (name, _), view in zip(leaves, views, strict=True)
-    ]
+    return [_host_view(view, leaves[i][0]) for i, view in enumerate(views)]
 
 
-def _ordinary(tensor: torch.Tensor, name: str) -> torch.Tensor:
-    """A plain tensor whose memory holds its values as they are."""
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta:
-        raise TypeError(
-            f"'{name}' is a sparse, quantized or meta tensor, and JAX arrays hold dense values. "
-            "Call to_dense() or dequantize() on it, or drop it."
-        )
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if type(tensor) is not torch.Tensor:
-        tensor = tensor.as_subclass(torch.Tensor)
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
-    return tensor
-
-
-def _host_view(leaf: torch.Tensor | np.ndarray, name: str) -> np.ndarray:
+def _host_view(leaf: Any, name: str) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf if isinstance(leaf, jax.Array) else narrow(np.asarray(leaf), name)
     try:
-        return narrow(as_numpy(leaf) if isinstance(leaf, torch.Tensor) else np.asarray(leaf), name)
+        view = as_numpy(leaf)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"'{name}' ({leaf.dtype}) cannot cross to JAX: {error}") from error
+    return narrow(view, name) if leaf.dtype in NARROWER else view
 
 
 def _through_dlpack(tensor: torch.Tensor, name: str) -> jax.Array:

@@ -1,15 +1,16 @@
 """Host memory, seen as a tensor or as a NumPy array."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack
 
 # XLA's CPU back end adopts a buffer that starts at a multiple of this, and copies any other.
 ALIGNMENT = 64
-# From this size on, NumPy asks for huge pages, which fill four times faster than torch's.
-LARGE = 1 << 22
-# Below this size, a second copy by XLA costs less than aligning the first.
-_SMALL = 1 << 15
+# Below this size, a second copy costs less than aligning the first.
+SMALL = 1 << 15
 
 # NumPy has no such dtypes of its own, so they cross as integers of the same width.
 _FOREIGN = {
@@ -23,13 +24,29 @@ def torch_has(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" or dtype in _FOREIGN_IN_TORCH
 
 
+class _Capsule:
+    """Offers a tensor to NumPy at a third of the cost of `Tensor.__dlpack__`."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, **options: object) -> Any:
+        return to_dlpack(self.tensor)
+
+
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """View a CPU tensor through DLPack. `tensor.numpy()` would make it unresizable for good."""
+    """A read-only view of a CPU tensor. `tensor.numpy()` would make it unresizable for good."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise BufferError(f"a {type(tensor).__name__} does not hold its values as plain memory")
+    if tensor.is_neg() or tensor.is_conj():
+        tensor = tensor.resolve_conj().resolve_neg()
     dtype = _FOREIGN.get(tensor.dtype)
     if dtype is None:
-        return np.from_dlpack(tensor)
+        return np.from_dlpack(_Capsule(tensor))
     bits = tensor.view(torch.uint8 if dtype.itemsize == 1 else torch.int16)
-    return np.from_dlpack(bits).view(dtype)
+    return np.from_dlpack(_Capsule(bits)).view(dtype)
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -41,8 +58,11 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def private_copy(array: np.ndarray) -> np.ndarray:
-    """Copy now, into contiguous memory that XLA can adopt."""
-    if array.nbytes < _SMALL:
+    """Copy now, into contiguous memory that XLA can adopt.
+
+    NumPy allocates it, because it asks for huge pages: large copies take a quarter of torch's time.
+    """
+    if array.nbytes < SMALL:
         return array.copy()
     raw = np.empty(array.nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT

@@ -1,6 +1,7 @@
 """Plain trees of arrays become TensorDicts, with what a template knows and a dict cannot hold."""
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -73,9 +74,11 @@ class Packer:
         self._stacks: dict[tuple[str, int], torch.Tensor] = {}
 
     def pack(self, value: Any, like: Any, place: Place) -> Any:
+        if type(value) is dict and type(like) is TensorDict:
+            return self._tensordict(value, like, place)
         if isinstance(value, ARRAYS):
             return self._leaf(value, like, place)
-        if like is None or type(like) is TensorDict:
+        if like is None:
             return self._container(value, like, place)
         if isinstance(like, torch.Tensor) and like.is_nested:
             return self._nested_tensor(value, like, place)
@@ -105,11 +108,7 @@ class Packer:
             if key not in self._stacks:
                 self._stacks[key] = self._exporter.tensor(array, place.label, device, dtype)
             tensor = _picked(self._stacks[key], place)
-        if isinstance(like, UnbatchedTensor):
-            return UnbatchedTensor(tensor)
-        if place.like_ndim is not None:
-            _check_batch_size(tensor.shape, place.batch_size or (), place.name)
-        return tensor
+        return UnbatchedTensor(tensor) if isinstance(like, UnbatchedTensor) else tensor
 
     def _container(self, value: Any, like: Any, place: Place) -> Any:
         inside = place.like_ndim is not None
@@ -136,20 +135,29 @@ class Packer:
         templates = {} if like is None else dict(like.items())
         like_ndim = (place.like_ndim or 0) if like is None else like.ndim
         inner = Place(place.name, batch_size, like_ndim, place.picks)
-        entries = {}
-        for key in templates | dict.fromkeys(value):
+        entries, prefix = {}, join(place.name, "")
+        for key, template in templates.items():
+            item = value.get(key)
+            if type(template) is torch.Tensor and hasattr(item, "dtype") and not place.picks:
+                device = self._device or template.device
+                entries[key] = self._exporter.tensor(item, prefix + key, device, template.dtype)
+            elif key in value:
+                entries[key] = self.pack(item, template, inner.at(key))
+            elif is_non_tensor(template):
+                entries[key] = _non_tensor(template, inner.at(key))
+        for key in itertools.filterfalse(templates.__contains__, value):
             if not isinstance(key, str):
-                raise TypeError(f"'{place.label}' has the key {key!r}; a TensorDict's are strings")
-            if key in value:
-                entries[key] = self.pack(value[key], templates.get(key), inner.at(key))
-            elif is_non_tensor(templates[key]):
-                entries[key] = _non_tensor(templates[key], inner.at(key))
-        if like is None:
-            return TensorDict(entries, batch_size, self._device)
-        names = _aligned(like.names, len(batch_size)) if any(like.names) else None
-        return TensorDict(
-            entries, batch_size, self._device or like.device, names, lock=like.is_locked
-        )
+                raise TypeError(f"'{place.label}' has the key {key!r}, which is not a string")
+            entries[key] = self.pack(value[key], None, inner.at(key))
+        try:
+            if like is None:
+                return TensorDict(entries, batch_size, self._device)
+            names = _aligned(like.names, len(batch_size))
+            device = self._device or like.device
+            return TensorDict(entries, batch_size, device, names, lock=like.is_locked)
+        except RuntimeError:
+            _check_batch_size(entries, batch_size, place.name)
+            raise
 
     def _dict(self, value: Mapping[Any, Any], like: Mapping[Any, Any], place: Place) -> Any:
         result = copy.copy(like) if isinstance(like, dict) else dict(like)
@@ -222,7 +230,7 @@ class Packer:
             return torch.nested.as_nested_tensor(rows)
         if not isinstance(value, Mapping) or not {"values", "offsets"} <= value.keys():
             raise ValueError(f"'{place.label}' is jagged in `like`: it needs values and offsets")
-        index = {}
+        index: dict[str, Any] = {}
         for key, old in (("offsets", like.offsets()), ("lengths", like.lengths())):
             if key in value:
                 new = part(key, like.offsets())
@@ -254,9 +262,9 @@ def _non_tensor(like: Any, place: Place) -> Any:
     return type(like)(data=like.data, batch_size=batch_size)
 
 
-def _aligned(names: list[str | None], ndim: int) -> list[str | None]:
+def _aligned(names: list[str | None], ndim: int) -> list[str | None] | None:
     """The last `ndim` names: axes come and go at the front."""
-    return ([None] * ndim + names)[len(names) :]
+    return ([None] * ndim + names)[len(names) :] if any(names) else None
 
 
 def _picked(stacked: torch.Tensor, place: Place) -> torch.Tensor:
@@ -280,12 +288,13 @@ def _without_axis(picks: tuple[Pick, ...], absent: int) -> tuple[Pick, ...]:
     return tuple(result)
 
 
-def _check_batch_size(shape: tuple[int, ...], batch_size: tuple[int, ...], name: str) -> None:
-    if shape[: len(batch_size)] != batch_size:
-        raise ValueError(
-            f"'{name}' has shape {list(shape)}, which does not start with the batch size "
-            f"{list(batch_size)}. Pass the batch's own as `batch_size`."
-        )
+def _check_batch_size(entries: dict[str, Any], batch_size: tuple[int, ...], name: str) -> None:
+    for key, entry in entries.items():
+        if not isinstance(entry, UnbatchedTensor) and entry.shape[: len(batch_size)] != batch_size:
+            raise ValueError(
+                f"'{join(name, key)}' has shape {list(entry.shape)}, which does not start with the "
+                f"batch size {list(batch_size)}. Pass the batch's own as `batch_size`."
+            ) from None
 
 
 def _check_length(length: int, expected: int, place: Place) -> None:

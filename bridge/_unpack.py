@@ -33,7 +33,13 @@ def same_sequence(like: Any, items: list[Any]) -> Any:
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
     """Apply `function(name, array)` over a plain tree. Unlike `jax.tree.map`, keep key order."""
     if type(tree) is dict:
-        return {key: map_leaves(function, node, join(name, key)) for key, node in tree.items()}
+        prefix = join(name, "")
+        return {
+            key: function(f"{prefix}{key}", node)
+            if type(node) is torch.Tensor
+            else map_leaves(function, node, f"{prefix}{key}")
+            for key, node in tree.items()
+        }
     if isinstance(tree, ARRAYS):
         return function(name or "data", tree)
     if isinstance(tree, list | tuple):

@@ -11,14 +11,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from tensordict.nn import dispatch
 from torchrl.objectives.value import advantages
 
+from bridge._memory import as_numpy
 from bridge.functions import torch_function
 from jrl import estimators
 
 __all__ = ["GAE", "TDLambdaEstimator"]
+
+_PLAIN = (torch.float32, torch.bool)
+_SMALL = 1 << 15
 
 
 def _gae(
@@ -56,11 +61,27 @@ def _options(gamma: jax.Array, lmbda: jax.Array, reward: jax.Array, time_dim: in
     return {"gamma": gamma, "lmbda": lmbda, "time_axis": time_dim, "differentiable": True}
 
 
+def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch_function`, with a short cut for the small calls in which its generality would show."""
+    general, jitted = torch_function(function), jax.jit(function, static_argnames="time_dim")
+
+    def call(*values: torch.Tensor, done: Any, terminated: Any, time_dim: int) -> Any:
+        tensors = (*values, done, terminated)
+        is_plain = all(tensor.is_cpu and tensor.dtype in _PLAIN for tensor in tensors)
+        if torch.is_grad_enabled() or not is_plain or done.numel() > _SMALL:
+            return general(*tensors, time_dim)
+        results = jitted(*map(as_numpy, tensors), time_dim)
+        # Reading a result blocks, so JAX is done with the tensors when this returns.
+        return jax.tree.map(lambda result: torch.from_numpy(np.array(result)), results)
+
+    return torch.compiler.disable(call)
+
+
 _KERNELS = {
     f"{form}{name}": kernel
     for name, kernel in (
-        ("generalized_advantage_estimate", torch.compiler.disable(torch_function(_gae))),
-        ("td_lambda_return_estimate", torch.compiler.disable(torch_function(_td_lambda))),
+        ("generalized_advantage_estimate", _kernel(_gae)),
+        ("td_lambda_return_estimate", _kernel(_td_lambda)),
     )
     for form in ("", "vec_")
 }

@@ -54,7 +54,9 @@ def torch_function(fn: Callable[..., Any]) -> Callable[..., Any]:
         batch_size = None
         if any(map(_is_composite, leaves)):
             batch_size = next((x.batch_size for x in leaves if is_tensor_collection(x)), None)
-            leaves, structure = jax.tree.flatten(structure.unflatten(map(_unpacked, leaves)))
+            leaves, structure = jax.tree.flatten(
+                jax.tree.unflatten(structure, map(_unpacked, leaves))
+            )
         static = tuple((i, type(x), x) for i, x in enumerate(leaves) if not isinstance(x, _TRACED))
         inputs = [x if isinstance(x, _TRACED) else None for x in leaves]
         run = _Run(passes, _Layout(structure, static), inputs)

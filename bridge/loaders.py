@@ -86,15 +86,15 @@ def _children(value: Any) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(value, torch.Tensor):
         return
     if isinstance(value, dict):
-        yield from (("[{!r}]", *item) for item in value.items())
+        yield from (("[{!r}]", key, item) for key, item in value.items())
     elif isinstance(value, list | tuple | set | collections.deque):
-        yield from (("[{}]", *item) for item in enumerate(value))
+        yield from (("[{}]", i, item) for i, item in enumerate(value))
     elif isinstance(value, functools.partial):
         yield from ((".{}", key, getattr(value, key)) for key in ("func", "args", "keywords"))
     elif isinstance(value, types.MethodType):
         yield ".{}", "__self__", value.__self__
     else:
-        yield from ((".{}", *item) for item in getattr(value, "__dict__", {}).items())
+        yield from ((".{}", key, item) for key, item in getattr(value, "__dict__", {}).items())
         for slot in getattr(type(value), "__slots__", ()):
             if not slot.startswith("__"):
                 yield ".{}", slot, getattr(value, slot, None)

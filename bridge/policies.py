@@ -73,8 +73,9 @@ class TorchPolicy(TensorDictModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         batch_size = tuple(tensordict.batch_size)
         seen = [entry.read(tensordict, batch_size, False) for entry in self._observation.entries]
+        observation = jax.tree.unflatten(self._observation.structure, seen)
         seed = torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
-        output = _act(*self._parts, self._observation.structure.unflatten(seen), seed)
+        output = _act(*self._parts, observation, seed)
         actions = admit_actions(self._action.spec, output.pop("action"), math.prod(batch_size), np)
         for entry, action in zip(self._action.entries, actions, strict=True):
             entry.write(tensordict, batch_size, action)

@@ -2,9 +2,11 @@
 
 import functools
 import multiprocessing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+from tensordict.nn import interaction_type, set_interaction_type
 from torch.utils.data import DataLoader
 
 from bridge._devices import Placement
@@ -34,13 +36,23 @@ def prefetch(
         An iterator with `close()`, which is also a context manager.
 
     Example:
-        >>> import torch
         >>> list(prefetch(DataLoader(torch.arange(4), batch_size=2)))
         [Array([0, 1], dtype=int32), Array([2, 3], dtype=int32)]
     """
     if isinstance(iterable, DataLoader) and iterable.num_workers > 0 and _forks(iterable):
         check_workers_can_read(iterable.dataset)
-    return background(map(functools.partial(to_jax, device=device), iterable), size)
+    batches = map(functools.partial(to_jax, device=device), iterable)
+    return background(_with_modes(batches, interaction_type(), torch.is_grad_enabled()), size)
+
+
+def _with_modes(batches: Iterator[Any], exploration: Any, grad: bool) -> Iterator[Any]:
+    """Start from the caller's modes, and keep changes to this thread.
+
+    A collector would otherwise set its exploration type for the whole process, and an evaluation
+    on the caller's thread would act at random.
+    """
+    with set_interaction_type(exploration, thread_local=True), torch.set_grad_enabled(grad):
+        yield from batches
 
 
 def _forks(loader: DataLoader[Any]) -> bool:

@@ -119,7 +119,7 @@ def _pairs(module: Any, net: Any) -> list[_Pair]:
     if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
         raise ValueError("the torch module has lazy layers without weights yet: call it once first")
     theirs, ours = list(_torch_layers(module, "")), _jax_layers(net)
-    partners = {}
+    partners: dict[str, tuple[str, Any]] = {}
     for kind, (torch_type, jax_type) in _KINDS.items():
         left = [name for name, layer in theirs if isinstance(layer, torch_type)]
         right = [item for item in ours if isinstance(item[1], jax_type)]
@@ -173,7 +173,7 @@ def _weights(layer: Any, partner: Any, channels: int, names: str) -> list[_Pair]
         ours = None if variable is None else variable.shape
         _require_equal(theirs and tuple(theirs), ours, "weights, in JAX's layout,", names)
         if parameter is not None:
-            _require_equal(ours[0] % group, 0, "inputs left over from the convolution", names)
+            _require_equal(len(variable) % group, 0, "inputs left over from the convolution", names)
             pairs.append(_Pair(parameter, variable, group))
     return pairs
 

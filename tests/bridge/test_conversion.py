@@ -40,6 +40,11 @@ def agents(*batch_size):
     return lazy_stack(members, len(batch_size))
 
 
+def masked():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
+
+
 class TestRoundTrip:
     @settings(max_examples=300)
     @given(tensordicts())
@@ -230,6 +235,7 @@ class TestBadInput:
             (lambda: to_jax("text"), "no tensor in this str"),
             (lambda: to_jax({"s": torch.eye(2).to_sparse()}), "'s' is a sparse"),
             (lambda: to_jax({"x": torch.empty(2, dtype=torch.bits8)}), "'x' .* cannot cross"),
+            (lambda: to_jax({"m": masked()}), "'m' .* a MaskedTensor does not hold"),
             (lambda: to_jax(torch.ones(1), device="cpu"), "jax.Device"),
             (lambda: to_torch({"x": np.zeros(2, jnp.int4)}), "'x' has dtype int4"),
             (lambda: to_torch({0: jnp.zeros(2)}), "has the key 0"),
@@ -247,7 +253,7 @@ def test_strides_and_lazy_flags_are_read_correctly(copy):
     grid = torch.arange(12.0).view(3, 4)
     z = torch.tensor([1 + 2j])
     views = [grid.T, grid[:1].expand(5, 4), grid[:, ::2], z.conj(), z.conj().imag]
-    views.append(grid.clone().requires_grad_() * 2)
+    views += [grid.clone().requires_grad_() * 2, torch.nn.Parameter(grid.bfloat16().T)]
     for array, view in zip(to_jax(views, copy=copy), views, strict=True):
         assert array.tolist() == view.tolist()
 

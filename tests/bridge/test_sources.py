@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
-from torchrl.envs import GymEnv
+from torchrl.envs import ExplorationType, GymEnv, exploration_type, set_exploration_type
 
 from bridge import prefetch
 
@@ -38,6 +38,24 @@ def test_a_collector_that_reuses_its_output():
 
     expected = collect(lambda collector: [batch.clone() for batch in collector])
     np.testing.assert_array_equal(collect(lambda c: list(prefetch(c))), torch.stack(expected))
+
+
+def test_the_source_and_the_caller_keep_their_own_exploration_type():
+    entered, checked = threading.Event(), threading.Event()
+
+    def source():
+        with set_exploration_type(ExplorationType.RANDOM):
+            entered.set()
+            checked.wait(60)
+            yield [exploration_type() is ExplorationType.RANDOM, torch.is_grad_enabled()]
+
+    with torch.no_grad():
+        batches = prefetch(source())
+    assert entered.wait(60)
+    assert exploration_type() is None
+    with set_exploration_type(ExplorationType.DETERMINISTIC):
+        checked.set()
+        assert list(batches) == [[True, False]]
 
 
 def test_errors_of_the_source_and_of_conversion_arrive_in_order():
