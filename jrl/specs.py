@@ -87,7 +87,7 @@ class Discrete:
         if counts.dtype.kind not in "iu" or counts.size == 0 or counts.min() < 1:
             raise ValueError(f"a Discrete needs a whole number n >= 1; got {n!r}")
         if dtype.kind not in "iub" or int(counts.max()) - 1 > _limits(dtype)[1]:
-            raise ValueError(f"a Discrete needs an integer dtype that holds {n} - 1; got {dtype}")
+            raise ValueError(f"a Discrete needs an integer dtype that holds {n!r} - 1; got {dtype}")
         shape = _as_shape(shape) or counts.shape
         spread = _broadcast(counts, shape, "n")
         n = int(counts.max()) if counts.min() == counts.max() else spread
@@ -125,10 +125,9 @@ def sample(spec: Spec, key: jax.Array, batch_shape: Shape = ()) -> Any:
     """
     leaves, structure = jax.tree.flatten(spec)
     keys = [key] if len(leaves) == 1 else jax.random.split(key, len(leaves))
-    return structure.unflatten(
-        _sample(leaf, key, (*batch_shape, *leaf.shape))
-        for leaf, key in zip(leaves, keys, strict=True)
-    )
+    pairs = zip(leaves, keys, strict=True)
+    drawn = [_sample(leaf, key, (*batch_shape, *leaf.shape)) for leaf, key in pairs]
+    return jax.tree.unflatten(structure, drawn)
 
 
 def check(spec: Spec, value: Any, batch_shape: Shape = (), *, name: str = "value") -> None:
@@ -160,7 +159,7 @@ def entries(spec: Spec, value: Any, name: str) -> list[tuple[str, Box | Discrete
     Raises:
         ValueError: `value` is nested differently.
     """
-    if isinstance(spec, Box | Discrete):
+    if isinstance(spec, (Box, Discrete)):
         return [(name, spec, value)]
     if isinstance(spec, Mapping):
         if not isinstance(value, Mapping):

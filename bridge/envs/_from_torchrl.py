@@ -66,7 +66,7 @@ class _Tree:
         while unwrap and isinstance(tree, dict) and len(tree) == 1:
             (tree,) = tree.values()
         self.entries, self.structure = jax.tree.flatten(tree)
-        self.spec = self.structure.unflatten(entry.spec for entry in self.entries)
+        self.spec = jax.tree.unflatten(self.structure, [entry.spec for entry in self.entries])
 
 
 class _FromTorchRL(HostEnv):
@@ -106,8 +106,14 @@ class _FromTorchRL(HostEnv):
             spec = env.full_done_spec[done_key]
             rows = torch.tensor(mask).reshape(self._batch + (1,) * (spec.ndim - len(self._batch)))
             self._td.set(key, rows.expand(spec.shape).clone())
-        self._td = env.reset(self._td, select_reset_only=True)
-        return jax.tree.map(lambda x: x[mask], self._read(self._observation, self._td))
+        if self._rooted:
+            first = self._td = env.reset(self._td, select_reset_only=True)
+        else:
+            # `reset` would leave the old episode's values in all that lies outside the groups
+            # that have flags, so its two halves are called apart.
+            first = env._reset(self._td.select(*env.reset_keys))
+            self._td = env._reset_proc_data(self._td, first.copy())
+        return jax.tree.map(lambda x: x[mask], self._read(self._observation, first))
 
     @torch.no_grad()
     def _step(self, actions: list[np.ndarray]) -> tuple[Batch, Any]:
@@ -123,7 +129,7 @@ class _FromTorchRL(HostEnv):
         # TorchRL has restarted only the agents that ended.
         first = jax.tree.leaves(self._restart(done))
         leaves = replace_rows(jax.tree.leaves(next_["observation"]), done, first)
-        return next_, self._observation.structure.unflatten(leaves)
+        return next_, jax.tree.unflatten(self._observation.structure, leaves)
 
     def _close(self) -> None:
         self._env.close(raise_if_closed=False)
@@ -144,7 +150,9 @@ class _FromTorchRL(HostEnv):
         return next_ | _renamed(self._read(self._extras, td))
 
     def _read(self, tree: _Tree, td: Any) -> Any:
-        return tree.structure.unflatten([e.read(td, self._batch, self.check) for e in tree.entries])
+        return jax.tree.unflatten(
+            tree.structure, [e.read(td, self._batch, self.check) for e in tree.entries]
+        )
 
 
 def _split(found: list[Entry], keys: Sequence[Key] | None) -> tuple[list[Entry], list[Entry]]:

@@ -50,7 +50,8 @@ class _ToTorchRL(EnvBase):
         self.full_done_spec = _torch_spec(self._signals, size)
         self._signals["reward"] = Box((1,), reward_spec().dtype)
         self.reward_spec = _torch_spec(self._signals["reward"], size)
-        self._advance, self._retake = env.step, functools.partial(retake, env)
+        self._advance: Any = env.step
+        self._retake: Any = functools.partial(retake, env)
         if env.jittable:
             self._advance = self._retake = jax.jit(env.step)
         self._set_seed(None)

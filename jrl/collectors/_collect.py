@@ -16,6 +16,9 @@ from jrl.envs import Env
 from jrl.envs._env import positive
 from jrl.envs._transform import restart
 
+_CHUNK_BYTES = 1 << 16
+_CONTAINERS = (dict, tuple, list)
+
 
 class State(NamedTuple):
     """Where collection stands, as a pytree.
@@ -142,45 +145,66 @@ def _loop(
 ) -> tuple[State, Batch]:
     env_state, observation = state.env, state.observation
     act = _host_actor(actor, arrays, state, steps)
-    for t in range(steps):
-        if stop is not None and stop.is_set():
-            raise CancelledError
-        output = act(observation, t)
-        env_state, next_, following = env.step(env_state, output["action"])
-        output["observation"], output["next"] = observation, next_
-        leaves, structure = jax.tree.flatten(output)
-        if t == 0:
-            layout = structure
-            columns = [np.empty((steps, *np.shape(x)), np.result_type(x)) for x in leaves]
-        elif structure != layout:
-            raise ValueError(f"the env's keys changed between steps, from {layout} to {structure}")
-        for column, leaf in zip(columns, leaves, strict=True):
-            column[t] = leaf
-        observation = following
+    # Copying many small steps in one go is faster than copying each between a policy and a
+    # simulator, with cold caches. Large ones are copied at once, so that their memory is reused.
+    size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(observation))
+    chunk = max(1, _CHUNK_BYTES // max(size, 1))
+    table = _Table(steps)
+    for first in range(0, steps, chunk):
+        rows = []
+        for t in range(first, min(first + chunk, steps)):
+            if stop is not None and stop.is_set():
+                raise CancelledError
+            row = act(observation, t)
+            row["observation"], action = observation, row["action"]
+            nested = isinstance(action, _CONTAINERS)
+            row["action"] = action = (
+                jax.tree.map(np.asarray, action) if nested else np.asarray(action)
+            )
+            env_state, row["next"], observation = env.step(env_state, action)
+            rows.append(row)
+        for t, row in enumerate(rows, first):
+            table.write(t, row)
     step = np.asarray((int(state.step) + steps) % 2**32, np.uint32)
-    return State(env_state, observation, state.key, step), layout.unflatten(columns)
+    return State(env_state, observation, state.key, step), table.batch()
+
+
+class _Table:
+    """A batch in NumPy, filled a step at a time."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+
+    def write(self, t: int, row: Batch) -> None:
+        leaves, structure = jax.tree.flatten(row)
+        if t == 0:
+            self._structure: Any = structure
+            arrays = map(np.asarray, leaves)
+            self._columns = [np.empty((self._steps, *x.shape), x.dtype) for x in arrays]
+        elif structure != self._structure:
+            raise ValueError(f"the env's keys changed from {self._structure} to {structure}")
+        for column, leaf in zip(self._columns, leaves, strict=True):
+            column[t] = leaf
+
+    def batch(self) -> Batch:
+        return jax.tree.unflatten(self._structure, self._columns)
 
 
 def _host_actor(
     actor: Actor, arrays: list[Any], state: State, steps: int
 ) -> Callable[[Any, int], Batch]:
-    """Return `(observation, t) -> outputs as NumPy`, with all that can be done ahead done."""
+    """Return `(observation, t) -> the policy's outputs`, with all that can be done ahead done."""
     if isinstance(actor, Random):
         planned, structure = jax.tree.flatten(_plan(actor, state.key, state.step, steps))
         planned = [np.asarray(leaf) for leaf in planned]
-        return lambda _, t: structure.unflatten([leaf[t] for leaf in planned])
+        return lambda _, t: jax.tree.unflatten(structure, [leaf[t] for leaf in planned])
 
     key = state.key
     impl = jax.random.key_impl(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else None
     call = _compiled(actor, impl)
     keys = np.asarray(_key_data(key, state.step, steps))
     arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in arrays]
-
-    def act(observation: Any, t: int) -> Batch:
-        leaves, structure = jax.tree.flatten(call(observation, keys[t], *arrays))
-        return structure.unflatten(map(np.asarray, leaves))
-
-    return act
+    return lambda observation, t: call(observation, keys[t], *arrays)
 
 
 @jax.jit(static_argnames=("actor", "steps"))

@@ -1,8 +1,9 @@
 """An endless iterator of batches, in step with the learner or ahead of it."""
 
 import collections
+import operator
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, Self
 
 import jax
@@ -13,6 +14,8 @@ from jrl.collectors._collect import State, run, start
 from jrl.collectors._policy import Actor, Policy, flatten
 from jrl.envs import Env
 from jrl.envs._env import positive
+
+_GRACE_SECONDS = 3.0
 
 
 class Collector:
@@ -33,8 +36,9 @@ class Collector:
         max_lag: How many batches collection may run ahead.
 
     Attributes:
+        policy: The policy of the batches that have not been started yet.
         state: Where collection stood at the end of the last batch that was yielded.
-        lag: How many policies behind the last batch was: at most `max_lag`. Several assignments
+        lag: How many policies behind the last batch was: at most `max_lag`. Several changes
             between two batches count as one.
 
     Example:
@@ -59,19 +63,10 @@ class Collector:
         self.state = self._ahead = key if isinstance(key, State) else start(env, key)
         self.lag = self._version = 0
         self.policy = policy
+        self._seen: tuple[Actor, list[Any]] | None = None
         self._stop = threading.Event()
         self._thread = ThreadPoolExecutor(1, "jrl-collector")  # It starts on first use.
         self._pending: collections.deque[tuple[int, Future]] = collections.deque()
-
-    @property
-    def policy(self) -> Policy | None:
-        """The policy of the batches that have not been started yet."""
-        return self._policy
-
-    @policy.setter
-    def policy(self, policy: Policy | None) -> None:
-        flatten(policy, self._env)  # A bad policy fails here, where it was given.
-        self._policy, self._replaced = policy, True
 
     def __iter__(self) -> Self:
         return self
@@ -79,33 +74,35 @@ class Collector:
     def __next__(self) -> Batch:
         if self._stop.is_set():
             raise RuntimeError("the collector is closed")
-        actor, arrays = flatten(self._policy, self._env)
+        actor, arrays = flatten(self.policy, self._env)
         if not self._max_lag:
             self.state, batch = run(self._env, actor, arrays, self.state, self._steps)
             return batch
-        self._version += self._replaced
-        self._replaced = False
+        if self._seen is None or not _same(self._seen, (actor, arrays)):
+            self._seen, self._version = (actor, arrays), self._version + 1
         arrays = _copy(arrays)  # The learner may donate its own while the thread is using them.
         try:
             while len(self._pending) <= self._max_lag:
                 self._pending.append((self._version, self._thread.submit(self._run, actor, arrays)))
-            version, future = self._pending.popleft()
-            self.state, batch = future.result()
-        except BaseException:
-            self.close()
+            self.state, batch = self._pending[0][1].result()
+        except BaseException as error:
+            self.close(keep_env=isinstance(error, Exception))  # Ctrl-C stops the workers too.
             raise
+        version, _ = self._pending.popleft()
         self.lag = self._version - version
         return batch
 
     def close(self, *, keep_env: bool = False) -> None:
         """Stop collecting, and close the env with its workers unless `keep_env`."""
         self._stop.set()
-        try:
-            self._thread.shutdown(cancel_futures=True)
-        finally:
-            self._pending.clear()
-            if not keep_env:
-                self._env.close()
+        running = [future for _, future in self._pending if not future.cancel()]
+        self._pending.clear()
+        if not keep_env:
+            try:
+                wait(running, _GRACE_SECONDS)
+            finally:
+                self._env.close()  # This also frees a thread that waits for a stuck worker.
+        self._thread.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -116,6 +113,11 @@ class Collector:
     def _run(self, actor: Actor, arrays: list[Any]) -> tuple[State, Batch]:
         self._ahead, batch = run(self._env, actor, arrays, self._ahead, self._steps, self._stop)
         return self._ahead, batch
+
+
+def _same(first: tuple[Actor, list[Any]], second: tuple[Actor, list[Any]]) -> bool:
+    """Compare by identity, which also notices a module that was updated in place."""
+    return first[0] == second[0] and all(map(operator.is_, first[1], second[1]))
 
 
 @jax.jit

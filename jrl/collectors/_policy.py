@@ -29,6 +29,8 @@ class Structure(NamedTuple):
         output = self.treedef.unflatten(leaves)(observation, key)
         if not (isinstance(output, Mapping) and "action" in output):
             output = {"action": output}
+        if output["action"] is None:
+            raise TypeError("the policy returned no action")
         for name in output.keys() & {"observation", "next"}:
             raise ValueError(f"the policy returned '{name}', which is the collector's to record")
         for path, leaf in jax.tree.leaves_with_path(output):

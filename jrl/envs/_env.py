@@ -23,6 +23,7 @@ class Env(abc.ABC):
     Every array has the leading axis `[num_envs]`. A JAX env is pure: what changes is in `state`,
     a pytree, so its calls work under `jit`, `scan` and `vmap`. A host env takes the same calls and
     returns NumPy arrays, but it cannot go back: it accepts only the state that it last returned.
+    No env may write to an array after returning it.
 
     Attributes:
         num_envs: How many copies there are.
@@ -115,6 +116,8 @@ def admit_actions(spec: Spec, action: Any, num_envs: int, xp: ModuleType) -> lis
     """Check a batch of actions' form, and return its leaves, clipped to the bounds of each Box."""
     leaves = []
     for name, leaf, value in entries(spec, action, "action"):
+        if isinstance(value, dict):
+            raise ValueError(f"'{name}' is a dict of {list(value)}; expected {leaf}")
         value = xp.asarray(value)
         if value.shape != (shape := (num_envs, *leaf.shape)):
             raise ValueError(f"'{name}' has shape {value.shape}; expected {shape}")

@@ -74,8 +74,8 @@ class Group:
             rewards, terminations, truncations, layout.reward_dtype, check
         )
         extras = layout.extras.stack(infos, check) if layout.extras.leaves else []
-        done = terminated | truncated
-        if np.count_nonzero(done):
+        if any(terminations) or any(truncations):
+            done = terminated | truncated
             observation = replace_rows(successor, done, self.restart(done, check))
         return Outcome(reward, terminated, truncated, successor, extras, observation)
 
@@ -90,6 +90,12 @@ def signals(
     """Copy the envs' rewards and flags into arrays `[N]`."""
     if check:
         check_signals(reward, terminated, truncated)
+    try:
+        arrays = np.array(reward, dtype), np.array(terminated, bool), np.array(truncated, bool)
+        if arrays[0].ndim == arrays[1].ndim == arrays[2].ndim == 1 and None not in reward:
+            return arrays
+    except (TypeError, ValueError):
+        pass
     return (
         _per_env(reward, dtype, "next.reward"),
         _per_env(terminated, bool, "next.terminated"),
@@ -99,7 +105,6 @@ def signals(
 
 def _per_env(values: Any, dtype: Any, name: str) -> np.ndarray:
     try:
-        array = np.array(values, dtype)
-        return array if array.ndim == 1 else array.reshape(len(array))
+        return np.array([float(np.asarray(value).item()) for value in values], dtype)
     except (TypeError, ValueError):
         raise ValueError(f"'{name}' is {values!r}; expected one number for each env") from None

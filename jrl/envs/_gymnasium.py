@@ -16,6 +16,8 @@ from jrl.envs._host import HostEnv
 from jrl.envs._vector import Vector
 from jrl.envs._workers import Workers
 
+_VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
+
 
 def from_gymnasium(
     env: str | Callable[..., gymnasium.Env] | VectorEnv,
@@ -78,8 +80,8 @@ def _adopt(env: VectorEnv) -> Vector | Group:
     spec = env.spec
     if env is env.unwrapped and spec and str(spec.vector_entry_point).startswith("gymnasium."):
         options = {k: v for k, v in spec.kwargs.items() if k not in _VECTOR_OPTIONS}
-        if getattr(env, "max_episode_steps", None):
-            options["max_episode_steps"] = env.max_episode_steps  # type: ignore[attr-defined]
+        if limit := getattr(env, "max_episode_steps", None):
+            options["max_episode_steps"] = limit
         warnings.warn(
             f"{problem}. jrl steps {env.num_envs} new copies of '{spec.id}' instead; attributes "
             "that you set on the env do not carry over. Pass the id to avoid this warning.",
@@ -90,9 +92,6 @@ def _adopt(env: VectorEnv) -> Vector | Group:
     raise ValueError(
         f"{problem}. Build it with autoreset_mode=SAME_STEP, or pass an id or a factory."
     )
-
-
-_VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
 
 
 class _GymnasiumEnv(HostEnv):

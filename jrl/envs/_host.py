@@ -52,7 +52,7 @@ class HostEnv(Adapter):
             if (running := truncate & ~next_["done"]).any():
                 leaves, structure = jax.tree.flatten(observation)
                 first = jax.tree.leaves(self._restart(running))
-                observation = structure.unflatten(replace_rows(leaves, running, first))
+                observation = jax.tree.unflatten(structure, replace_rows(leaves, running, first))
             flags = {name: next_[name] | truncate for name in ("truncated", "done")}
             self._latest = next_ | flags, observation
         return self._calls, *self._latest

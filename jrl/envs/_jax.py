@@ -168,9 +168,8 @@ class _JaxEnv(Adapter):
         actions = admit_actions(self.action_spec, action, self.num_envs, jnp)
         self._inspect(functools.partial(check_action_values, self.action_spec), actions)
         leaves, structure = jax.tree.flatten(self.action_spec)
-        action = structure.unflatten(
-            a.astype(s.dtype) for a, s in zip(actions, leaves, strict=True)
-        )
+        actions = [x.astype(leaf.dtype) for x, leaf in zip(actions, leaves, strict=True)]
+        action = jax.tree.unflatten(structure, actions)
         keys = jax.random.split(state.key, self.num_envs + 1)
         out = self._advance(state.copies, action, keys[1:], truncate)
         self._inspect(check_signals, out.reward, out.terminated, out.truncated)
@@ -194,7 +193,7 @@ class _JaxEnv(Adapter):
             if value.shape[1:] != leaf.shape:
                 raise ValueError(f"'{key}' has shape {value.shape[1:]}; expected {leaf.shape}")
             leaves.append(value.astype(leaf.dtype))
-        return jax.tree.structure(spec).unflatten(_strong(leaves))
+        return jax.tree.unflatten(jax.tree.structure(spec), _strong(leaves))
 
     def _per_env(self, value: jax.Array, dtype: type, name: str) -> jax.Array:
         if value.size != self.num_envs:

@@ -49,7 +49,7 @@ def _standardize(observation: Any, moments: tuple[Moments | None, ...], clip: An
 
     leaves, structure = jax.tree.flatten(observation)
     pairs = zip(leaves, moments, strict=True)
-    return structure.unflatten([x if m is None else scale(x, m) for x, m in pairs])
+    return jax.tree.unflatten(structure, [x if m is None else scale(x, m) for x, m in pairs])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,9 +57,8 @@ class _Team(gymnasium.Env):
         self._names = names = list(env.possible_agents)
         self.observation_space = spaces.Dict({n: env.observation_space(n) for n in names})
         self.action_space = spaces.Dict({n: env.action_space(n) for n in names})
-        flags = {
-            key: spaces.Box(0, 1, (), np.bool_) for key in ("terminated", "truncated", "active")
-        }
+        boolean: Any = bool  # Gymnasium takes it, though its annotations do not.
+        flags = dict.fromkeys(("terminated", "truncated", "active"), spaces.Box(0, 1, (), boolean))
         agent = spaces.Dict({"reward": spaces.Box(-np.inf, np.inf, (), np.float64), **flags})
         self.extras_space = spaces.Dict({"agents": spaces.Dict(dict.fromkeys(names, agent))})
         codec = Codec(self.observation_space, "observation")

@@ -1,6 +1,6 @@
 """Gymnasium spaces as specs, and their values as flat lists of batched arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,10 +33,12 @@ class Codec:
         self.leaves: list[_Leaf] = []
         self.spec = self._describe(space, name, ())
         self._structure = jax.tree.structure(self.spec)
+        self._nested = isinstance(self.spec, dict | tuple)
+        self._lone_choice = isinstance(space, spaces.Discrete) and not space.start
 
     def tree(self, leaves: Sequence[Any]) -> Any:
         """Nest leaves as the spec is."""
-        return self._structure.unflatten(leaves)
+        return jax.tree.unflatten(self._structure, leaves) if self._nested else leaves[0]
 
     def stack(self, values: Sequence[Any], check: bool) -> list[np.ndarray]:
         """Copy one value from each env into batched leaves."""
@@ -69,12 +71,12 @@ class Codec:
             for leaf, array in zip(self.leaves, leaves, strict=True)
         ]
 
-    def unstack(self, leaves: Sequence[np.ndarray]) -> Iterator[Any]:
-        """Yield each env's value of the space."""
+    def unstack(self, leaves: Sequence[np.ndarray]) -> Iterable[Any]:
+        """Give each env's value of the space. A lone discrete one is an int, the fastest to use."""
+        if self._lone_choice:
+            return leaves[0].tolist()
         written = self.write(leaves)
-        if isinstance(self.spec, Box | Discrete):
-            return iter(written[0])
-        return map(self.tree, zip(*written, strict=True))
+        return map(self.tree, zip(*written, strict=True)) if self._nested else written[0]
 
     def _describe(self, space: spaces.Space, name: str, path: tuple[Any, ...]) -> Spec:
         if isinstance(space, spaces.Dict):

@@ -86,7 +86,7 @@ class RescaleAction(Transform):
                 fraction = (value - self.low) / (self.high - self.low)
                 value = leaf.low + fraction * (leaf.high - leaf.low)
             leaves.append(value)
-        return jax.tree.structure(spec).unflatten(leaves), truncate
+        return jax.tree.unflatten(jax.tree.structure(spec), leaves), truncate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,8 +30,11 @@ class Vector:
 
     def step(self, actions: list[np.ndarray], check: bool) -> Outcome:
         layout = self.layout
-        returned, *rest, info = self.env.step(layout.action.tree(layout.action.write(actions)))
-        reward, terminated, truncated = signals(*rest, layout.reward_dtype, check)
+        action = layout.action.tree(layout.action.write(actions))
+        returned, rewards, terminations, truncations, info = self.env.step(action)
+        reward, terminated, truncated = signals(
+            rewards, terminations, truncations, layout.reward_dtype, check
+        )
         successor = observation = self._read(returned, check)
         done = terminated | truncated
         if done.any() and self.mode == AutoresetMode.SAME_STEP:

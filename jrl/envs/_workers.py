@@ -40,21 +40,23 @@ class Workers:
         self._rows = np.concatenate([i * width + s - s[0] for i, s in enumerate(self._shares)])
         self._records = _Records(self.layout)
         self._orders = np.zeros(workers * width, self._records.order)
-        sizes = (width * self._records.outcome.itemsize, width * self._records.order.itemsize)
+        size = width * self._records.outcome.itemsize
         # The recipe goes by a later call: `spawn` hangs if a child dies while a large one is sent.
-        recipe = pickle.dumps(
-            CloudpickleWrapper(functools.partial(Group, make, layout=self.layout))
-        )
+        build: Any = functools.partial(Group, make, layout=self.layout)
+        recipe = pickle.dumps(CloudpickleWrapper(build))
         self._vector = AsyncVectorEnv.__new__(AsyncVectorEnv)
         with self._watch(), _keep_children_off_accelerators():
             AsyncVectorEnv.__init__(
                 self._vector,
-                [functools.partial(_Member, share, *sizes) for share in self._shares],
+                [functools.partial(_Member, share, size) for share in self._shares],
                 copy=False,
                 context="spawn",
                 autoreset_mode=AutoresetMode.DISABLED,
             )
             self._raise_first(self._vector.call("build", recipe))
+        self._by_worker = self._orders.reshape(workers, width)
+        table: Any = np.asarray(self._vector.observations).reshape(-1).view(self._records.outcome)
+        self._columns = {field: table[field] for field in table.dtype.names}
 
     def reset(self, seed: int, check: bool) -> list[np.ndarray]:
         return self._reset(seed, np.ones(len(self._rows), bool), check)
@@ -68,13 +70,13 @@ class Workers:
         for field, action in zip(records.action, actions, strict=True):
             orders[field][rows] = action
         with self._watch():
-            data, *_, info = self._vector.step(orders.view(np.uint8).reshape(len(self._shares), -1))
+            info = self._vector.step([share.tobytes() for share in self._by_worker])[-1]
             self._raise_first(info.get("error", ()))
-        reward, terminated, truncated = self._take(data, _SIGNALS)
-        successor = observation = self._take(data, records.successor)
+        reward, terminated, truncated = self._take(_SIGNALS)
+        successor = observation = self._take(records.successor)
         if np.count_nonzero(terminated | truncated):
-            observation = self._take(data, records.observation)
-        extras = self._take(data, records.extras)
+            observation = self._take(records.observation)
+        extras = self._take(records.extras)
         return Outcome(reward, terminated, truncated, successor, extras, observation)
 
     def close(self) -> None:
@@ -91,13 +93,12 @@ class Workers:
 
     def _reset(self, seed: int | None, mask: np.ndarray, check: bool) -> list[np.ndarray]:
         with self._watch():
-            data, info = self._vector.reset(options={"seed": seed, "mask": mask, "check": check})
+            _, info = self._vector.reset(options={"seed": seed, "mask": mask, "check": check})
             self._raise_first(info.get("error", ()))
-        return self._take(data, self._records.observation)
+        return self._take(self._records.observation)
 
-    def _take(self, data: np.ndarray, fields: list[str]) -> list[np.ndarray]:
-        table = data.reshape(-1).view(self._records.outcome)
-        return [table[field][self._rows] for field in fields]
+    def _take(self, fields: list[str]) -> list[np.ndarray]:
+        return [self._columns[field][self._rows] for field in fields]
 
     def _name(self, worker: int) -> str:
         return f"worker {worker} (envs {self._shares[worker].tolist()})"
@@ -164,13 +165,20 @@ class _Records:
         )
 
 
+class _Bytes(gymnasium.Space):
+    """Plain bytes, which cross a pipe several times faster than an array does."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bytes)
+
+
 class _Member(gymnasium.Env):
     """A group as Gymnasium's worker sees it. Errors go back as text, which always pickles."""
 
-    def __init__(self, share: np.ndarray, outcome_bytes: int, order_bytes: int) -> None:
+    def __init__(self, share: np.ndarray, outcome_bytes: int) -> None:
         self.metadata = {}
         self.observation_space = gymnasium.spaces.Box(0, 255, (outcome_bytes,), np.uint8)
-        self.action_space = gymnasium.spaces.Box(0, 255, (order_bytes,), np.uint8)
+        self.action_space = _Bytes()
         self._share, self._size = share, len(share)
         self._data = np.zeros(outcome_bytes, np.uint8)
 
@@ -197,9 +205,9 @@ class _Member(gymnasium.Env):
             return self._data, {"error": traceback.format_exc()}
         return self._data, {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: bytes) -> tuple[np.ndarray, float, bool, bool, dict]:
         records, info = self._records, {}
-        orders = action.view(records.order)[: self._size]
+        orders = np.frombuffer(action, records.order, self._size)
         try:
             actions = [orders[field] for field in records.action]
             outcome = self._group.step(actions, orders["check"][0])

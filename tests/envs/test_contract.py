@@ -1,0 +1,112 @@
+"""One set of promises, held against every adapter."""
+
+import jax
+import numpy as np
+import pytest
+
+from jrl import collectors, envs, specs
+from tests.envs.sources import SOURCES, N, assert_same, stopping
+
+KEY = jax.random.key(0)
+T = 6
+
+
+@pytest.fixture(scope="module", params=SOURCES)
+def env(request):
+    with SOURCES[request.param]() as env:
+        yield env
+
+
+def only(tree):
+    (leaf,) = jax.tree.leaves(tree)
+    return np.asarray(leaf)
+
+
+def rollout(env, *stops):
+    return collectors.rollout(env, stopping(*stops), KEY, T)
+
+
+def test_layout(env):
+    batch = rollout(env, 1, 2, 0, 0)
+    assert set(batch) == {"observation", "action", "next"}
+    standard = {"observation", "reward", "terminated", "truncated", "done"}
+    assert set(batch["next"]) == standard | set(env.extras_spec)
+    specs.check(env.observation_spec, batch["observation"], (T, N))
+    specs.check(env.action_spec, batch["action"], (T, N))
+    specs.check(specs.Box(), batch["next"]["reward"], (T, N))
+    for flag in ("terminated", "truncated", "done"):
+        specs.check(specs.Discrete(2, (), bool), batch["next"][flag], (T, N))
+
+
+def test_a_time_out_is_not_an_ending(env):
+    next_ = rollout(env, 0, 0, 0, 0)["next"]
+    np.testing.assert_array_equal(next_["truncated"].T, [[0, 0, 1, 0, 0, 1]] * N)
+    np.testing.assert_array_equal(next_["done"], next_["truncated"])
+    assert not next_["terminated"].any()
+
+
+def test_an_ending_is_not_a_time_out(env):
+    next_ = rollout(env, 1, 2, 3, 0)["next"]
+    expected = [[1, 1, 1, 1, 1, 1], [0, 1, 0, 1, 0, 1], [0, 0, 1, 0, 0, 1], [0] * T]
+    np.testing.assert_array_equal(next_["terminated"].T, expected)
+    assert not next_["truncated"][:, :2].any()
+    np.testing.assert_array_equal(next_["done"], next_["terminated"] | next_["truncated"])
+
+
+def test_every_row_is_a_real_step_with_its_true_successor(env):
+    batch = rollout(env, 1, 2, 3, 0)
+    before, after = only(batch["observation"]), only(batch["next"]["observation"])
+    counts = np.array([[0] * T, [0, 1] * 3, [0, 1, 2] * 2, [0, 1, 2] * 2]).T
+    np.testing.assert_array_equal(before[..., 0], counts)
+    np.testing.assert_array_equal(after[..., 0], counts + 1)
+    np.testing.assert_array_equal(batch["next"]["reward"], counts + 1)
+    np.testing.assert_array_equal(after[..., 1], before[..., 1])
+    new_episode = before[1:, :, 1] != before[:-1, :, 1]
+    np.testing.assert_array_equal(new_episode, batch["next"]["done"][:-1])
+
+
+def test_the_key_decides_the_episodes(env):
+    first = rollout(env, 1, 2, 3, 0)
+    other = collectors.rollout(env, stopping(1, 2, 3, 0), jax.random.key(1), T)
+    assert_same(first, rollout(env, 1, 2, 3, 0))
+    tags = np.concatenate([only(batch["observation"])[0, :, 1] for batch in (first, other)])
+    assert len(set(tags)) == 2 * N
+
+
+def test_a_step_limit_restarts_only_its_own_episodes(env):
+    limited = envs.StepLimit(env, 2)
+    state = collectors.start(limited, KEY)
+    # One early ending puts env 0 out of step with the others.
+    state, _ = collectors.collect(limited, stopping(1, 0, 0, 0), state, 1)
+    state, batch = collectors.collect(limited, stopping(0, 0, 0, 0), state, 1)
+    np.testing.assert_array_equal(batch["next"]["truncated"], [[0, 1, 1, 1]])
+    np.testing.assert_array_equal(only(batch["next"]["observation"])[0, :, 0], [1, 2, 2, 2])
+    np.testing.assert_array_equal(only(state.observation)[:, 0], [1, 0, 0, 0])
+    _, batch = collectors.collect(limited, stopping(0, 0, 0, 0), state, 1)
+    np.testing.assert_array_equal(batch["next"]["truncated"], [[1, 0, 0, 0]])
+    np.testing.assert_array_equal(batch["next"]["reward"], [[2, 1, 1, 1]])
+
+
+def test_results_are_never_overwritten(env):
+    state, observation = env.reset(KEY)
+    action = specs.zeros(env.action_spec, (N,))
+    results, copies = [observation], [jax.tree.map(np.array, observation)]
+    for _ in range(4):
+        state, *result = env.step(state, action)
+        results.append(result)
+        copies.append(jax.tree.map(np.array, result))
+    assert_same(jax.tree.map(np.asarray, results), copies)
+
+
+def test_check_passes(env):
+    assert envs.check(env, steps=5) is None
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [(np.zeros((N, 1), int), r"shape \(4, 1\); expected \(4,\)"), (np.zeros(N), "dtype float")],
+)
+def test_a_malformed_action_is_named(env, action, message):
+    state, _ = env.reset(KEY)
+    with pytest.raises(ValueError, match=f"'action.*' has {message}"):
+        env.step(state, jax.tree.map(lambda _: action, env.action_spec))
