@@ -2,14 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jrl.batch import Batch, Scalar
+from jrl.replay import _sum_tree
 from jrl.replay._frames import FrameStack
 from jrl.replay._layout import Layout, whole
 from jrl.replay._ops import Array, HostOps, Ops
@@ -20,7 +22,6 @@ from jrl.replay._samplers import (
     Slices,
     State,
     Uniform,
-    WithoutReplacement,
     check_number,
 )
 from jrl.replay._store import Store
@@ -67,6 +68,19 @@ class BaseBuffer:
         index = ring.oldest(HostOps, ring.size)
         return index.reshape(-1, self.num_envs) if self.num_envs > 1 else index
 
+    def priorities(self, index: ArrayLike) -> np.ndarray:
+        """The priorities at `index`, to float32 rounding; all 1 where they play no part.
+
+        Not for use inside jit.
+        """
+        index = check_index(np.asarray(index))
+        self._require_held(index)
+        if not isinstance(self.sampler, Prioritized) or not self.sampler.alpha:
+            return np.ones(index.shape, np.float32)
+        mass = _sum_tree.masses(HostOps, np.asarray(self._state["sums"]), index.astype(np.intp))
+        raised = mass.astype(float) ** (1 / float(self.sampler.alpha)) - float(self.sampler.eps)
+        return np.maximum(raised, 0).astype(np.float32)
+
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}(size={self.size}, capacity={self.capacity}, "
@@ -86,13 +100,6 @@ class BaseBuffer:
         held = self._ring.moved(int(self._ring.cursor), int(self.size)).holds(index.astype(int))
         if not held.all():
             raise IndexError(f"the buffer holds no transition at index {index[~held].flat[0]}")
-
-    def _epoch(self, batch_size: int) -> Iterator[int] | None:
-        """The lengths of the batches of one epoch, if the sampler has epochs."""
-        if not isinstance(self.sampler, WithoutReplacement):
-            return None
-        size = int(self.size)
-        return (min(batch_size, size - start) for start in range(0, size, batch_size))
 
 
 def plan(
@@ -119,13 +126,6 @@ def plan(
     ring = Ring(0, 0, capacity - capacity % num_envs, num_envs, bool(stacks))
     sampler._check(layout, ring)
     return Store.plan(layout, ring, stacks), ring, sampler
-
-
-def sampler_bytes(sampler: Sampler, ring: Ring) -> int:
-    """An upper bound on the size of a sampler's state."""
-    return ring.capacity * (
-        32 if isinstance(sampler, Prioritized) else 4 * isinstance(sampler, Slices)
-    )
 
 
 def require_indexable(store: Store) -> None:

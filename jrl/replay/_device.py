@@ -1,6 +1,7 @@
 """The buffer that lives on the device."""
 
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ from jrl.replay._frames import FrameStack
 from jrl.replay._layout import Layout, whole
 from jrl.replay._ops import DeviceOps, expand
 from jrl.replay._ring import Ring
-from jrl.replay._samplers import Prioritized, Sampler, State
+from jrl.replay._samplers import Prioritized, Sampler, State, WithoutReplacement
 from jrl.replay._store import Store
 
 
@@ -79,6 +80,7 @@ class Buffer(_base.BaseBuffer):
         Raises:
             ValueError: A key, shape or dtype does not fit. The buffer is untouched.
         """
+        self._require_alive()
         leaves = self._store.layout.flatten(batch)
         if not all(isinstance(leaf, jax.Array) for leaf in leaves):
             # Checked here, before JAX narrows them unseen. Copied, since JAX reads them later.
@@ -116,8 +118,11 @@ class Buffer(_base.BaseBuffer):
             ValueError: There is nothing to draw, and that is known.
         """
         _base.check_options(n_step, gamma, beta)
+        self._require_alive()
         self._require_data()
         changed, batch = _sample(self, key, whole("batch_size", batch_size), n_step, gamma, beta)
+        if isinstance(batch["index"], jax.core.Tracer):
+            return _reads_before_writes(self._with(changed), batch)
         return self._with(changed), batch
 
     def update_priority(self, index: ArrayLike, td_error: ArrayLike) -> "Buffer":
@@ -163,13 +168,17 @@ class Buffer(_base.BaseBuffer):
     ) -> Iterator[Batch]:
         """Iterate over batches: one whole epoch for `WithoutReplacement`, else without end."""
         _base.check_options(n_step, gamma)
+        self._require_alive()
         self._require_data()
         batch_size = whole("batch_size", batch_size)
-        lengths = self._epoch(batch_size)
-        restart = {} if lengths is None else {"position": jnp.zeros((), jnp.int32)}
+        lengths: Iterator[int] = itertools.repeat(batch_size)
+        restart = {}
+        if isinstance(self.sampler, WithoutReplacement):
+            lengths = (min(batch_size, left) for left in range(int(self.size), 0, -batch_size))
+            restart = {"position": jnp.zeros((), jnp.int32)}
 
         def iterate(buffer: Buffer, key: jax.Array) -> Iterator[Batch]:
-            for length in lengths or itertools.repeat(batch_size):
+            for length in lengths:
                 key, changed, batch = _next(buffer, key, length, n_step, gamma)
                 buffer = buffer._with(changed)
                 yield batch
@@ -203,6 +212,13 @@ class Buffer(_base.BaseBuffer):
         store, state = jax.tree.map(jnp.array, (Store(columns, frames, layout, store.pools), state))
         return cls._of(store, saved.ring, saved.sampler, state)
 
+    def _require_alive(self) -> None:
+        column = self._store.columns[0]
+        if not isinstance(column, jax.core.Tracer | np.ndarray) and column.is_deleted():
+            raise RuntimeError(
+                "this buffer was donated: keep the one returned, as in buffer = buffer.add(batch)"
+            )
+
     def _with(self, changed: State) -> "Buffer":
         if not changed:
             return self
@@ -210,7 +226,7 @@ class Buffer(_base.BaseBuffer):
 
 
 def _require_room(store: Store, ring: Ring, sampler: Sampler) -> None:
-    needed = store.nbytes + _base.sampler_bytes(sampler, ring)
+    needed = store.nbytes + sampler._bytes_per_row * ring.capacity
     what = f"a buffer of {ring.capacity:,} transitions"
     advice = "Lower the capacity, store stacks with frames=, or use a HostBuffer with a directory."
     devices = [device.memory_stats() or {} for device in jax.local_devices()]
@@ -271,6 +287,25 @@ def _update(state: State, ring: Ring, sampler: Prioritized, index: Any, error: A
 @jax.jit(donate_argnames=("store", "state"))
 def _truncate(store: Store, state: State, ring: Ring, sampler: Sampler) -> tuple[Store, State]:
     return store.truncate(DeviceOps, ring), sampler._truncated(DeviceOps, state)
+
+
+def _reads_before_writes(buffer: Buffer, batch: Batch) -> tuple[Buffer, Batch]:
+    """Make later writes to `buffer` depend on `batch`, without changing any value.
+
+    Within one program, XLA copies a whole array before writing to it unless the data flow shows
+    that every read of it is over. Each write depends on the cursor or on a pool's head. The barrier
+    alone does not order them; it keeps XLA from reading the entries used here separately.
+    """
+    batch = jax.lax.optimization_barrier(batch)
+    firsts = [leaf[(0,) * leaf.ndim] != 0 for leaf in jax.tree.leaves(batch) if leaf.size]
+    store, ring = buffer._store, buffer._ring
+    never = functools.reduce(jnp.logical_xor, firsts) & (ring.size < 0)
+    frames = tuple(pool | {"head": pool["head"] + never} for pool in store.frames)
+    store, ring = (
+        dataclasses.replace(store, frames=frames),
+        ring.moved(ring.cursor + never, ring.size),
+    )
+    return Buffer(store, ring, buffer.sampler, buffer._state), batch
 
 
 def _blank(batch: Batch, real: jax.Array) -> Batch:

@@ -103,21 +103,13 @@ class Pool:
         return ops.xp.concatenate([ops.take(frames, i) for i in index], self._axis)
 
     def write(
-        self,
-        ops: Ops,
-        state: dict[str, Array],
-        ring: Ring,
-        firsts: Array,
-        stacks: Array,
-        successors: Array,
+        self, ops: Ops, state: dict[str, Array], stacks: Array, successors: Array
     ) -> tuple[dict[str, Array], Array, Array, Array]:
         """Append the frames of `[T * N]` transitions that the rings lack.
 
-        `ring` and `firsts`, the column of where each held stack begins, are from before the write.
-
         Returns:
-            The state, where each stack and each successor begins, and how many of the oldest rows
-            have lost a frame, counting through those of `ring` and then the new ones.
+            The state, where each stack and each successor begins, and `[T + 1, N]`: how many frames
+            each env appended in all, and from the beginning of each new stack onwards.
         """
         xp, k, envs = ops.xp, self.stack.length, self.num_envs
         frames, head = state["frames"], state["head"]
@@ -152,15 +144,23 @@ class Pool:
             "head": (head + total) % self.depth,
             "used": xp.minimum(state["used"] + total.max(), self.depth),
         }
+        return state, slot(begins), slot(ends - k), xp.concatenate([total[None], total - begins])
 
-        count = min(self.most_dropped(len(stacks)), ring.capacity)
-        oldest = ops.take(firsts, ring.oldest(ops, count)).reshape(-1, envs) // envs
-        behind = (head - oldest - 1) % self.depth + 1
-        held = xp.arange(0, count, envs) < ring.size
-        lost = xp.concatenate(
-            [held & (total + behind > self.depth).any(1), (total - begins > self.depth).any(1)]
-        )
-        return state, slot(begins), slot(ends - k), lost.sum(dtype="int32") * envs
+    def lost(self, ops: Ops, older: Ring, firsts: Array, head: Array, appended: Array) -> Array:
+        """How many rows a write has cost a frame. They are the oldest, and in whole steps.
+
+        Args:
+            older: The rows from before the write that the cursor has not passed over.
+            firsts: The column of where each stack begins.
+            head: The end of each env's frames before the write.
+            appended: As `write` returned it.
+        """
+        envs, total, since = self.num_envs, appended[0], appended[1:]
+        count = min(self.most_dropped(since.size), older.capacity)
+        first = ops.take(firsts, older.oldest(ops, count)).reshape(-1, envs) // envs
+        held = ops.xp.arange(0, count, envs)[:, None] < older.size
+        before = ops.xp.where(held, total + (head - first - 1) % self.depth + 1, 0)
+        return (ops.xp.concatenate([before, since]) > self.depth).any(1).sum(dtype="int32") * envs
 
     def most_dropped(self, count: int) -> int:
         """A row appends two stacks at most, and each frame can cost its env's oldest step."""

@@ -19,7 +19,7 @@ from jrl.replay._memmap import Folder
 from jrl.replay._ops import HostOps
 from jrl.replay._ragged import Ragged
 from jrl.replay._ring import Ring
-from jrl.replay._samplers import Prioritized, Sampler, State
+from jrl.replay._samplers import Prioritized, Sampler, State, WithoutReplacement
 from jrl.replay._store import Store
 
 Key: TypeAlias = jax.Array | np.random.Generator
@@ -53,7 +53,7 @@ class HostBuffer(_base.BaseBuffer):
     ) -> None:
         """Use `create` or `load`."""
         what = f"a buffer of {ring.capacity:,} transitions"
-        in_memory = _base.sampler_bytes(sampler, ring) + planned.nbytes * (directory is None)
+        in_memory = sampler._bytes_per_row * ring.capacity + planned.nbytes * (directory is None)
         if ragged and directory is not None:
             raise ValueError("items of unlike shapes are held in RAM: leave out 'directory'")
         self._folder = None
@@ -102,7 +102,7 @@ class HostBuffer(_base.BaseBuffer):
         )
         return cls(*planned, varying, directory)
 
-    def add(self, batch: Batch | Sequence[Batch]) -> "HostBuffer":
+    def add(self, batch: Batch | list[Batch] | tuple[Batch, ...]) -> "HostBuffer":
         """As `Buffer.add`. A list of transitions will do too, which is how unlike ones come."""
         layout, ragged = self._store.layout, self._ragged
         if isinstance(batch, list | tuple):
@@ -116,7 +116,7 @@ class HostBuffer(_base.BaseBuffer):
                         f"the items' '{field.name}' differ in shape: create it with ragged="
                     )
         else:
-            leaves = [np.asarray(leaf) for leaf in layout.flatten(batch)]  # type: ignore[arg-type]
+            leaves = [_concrete(leaf) for leaf in layout.flatten(batch)]
         rows = layout.rows(ragged.pack(leaves) if ragged else leaves, self.num_envs)
         with self._lock:
             if ragged:
@@ -140,7 +140,7 @@ class HostBuffer(_base.BaseBuffer):
         _base.check_options(n_step, gamma, beta)
         rng, batch_size = _generator(key), whole("batch_size", batch_size)
         with self._lock:
-            changed, batch = self._sample(self._state, rng, batch_size, n_step, gamma, beta)
+            changed, batch = self._sample(rng, batch_size, n_step, gamma, beta)
             self._state.update(changed)
         return self, batch
 
@@ -179,12 +179,12 @@ class HostBuffer(_base.BaseBuffer):
         self._require_data()
         batch_size = whole("batch_size", batch_size)
         rng = np.random.default_rng(HostOps.bits(_generator(key), 4))
-        lengths, ring = self._epoch(batch_size), self._ring
+        ring = self._ring
 
         def endless() -> Iterator[Batch]:
             while True:
                 with self._lock:
-                    _, batch = self._sample(self._state, rng, batch_size, n_step, gamma, None)
+                    _, batch = self._sample(rng, batch_size, n_step, gamma, None)
                 yield batch
 
         def epoch() -> Iterator[Batch]:
@@ -198,7 +198,7 @@ class HostBuffer(_base.BaseBuffer):
                 if len(index):
                     yield batch
 
-        return endless() if lengths is None else epoch()
+        return epoch() if isinstance(self.sampler, WithoutReplacement) else endless()
 
     def save(self, path: PathLike) -> None:
         """As `Buffer.save`."""
@@ -215,16 +215,28 @@ class HostBuffer(_base.BaseBuffer):
         return buffer
 
     def _sample(
-        self, state: State, rng: Any, count: int, n: int, gamma: Scalar | None, beta: Scalar | None
+        self, rng: Any, count: int, n: int, gamma: Scalar | None, beta: Scalar | None
     ) -> tuple[State, Batch]:
-        if not self.sampler._available(state, self._ring):
+        if not self.sampler._available(self._state, self._ring):
             self._require_data()
-        changed, drawn = self.sampler._draw(HostOps, state, self._ring, rng, count, beta)
+        changed, drawn = self.sampler._draw(HostOps, self._state, self._ring, rng, count, beta)
         return changed, self._read(drawn["index"], n, gamma) | drawn
+
+    def _unpadded(self, index: np.ndarray) -> list[Batch]:
+        """Each item at `index` in its own shape."""
+        assert self._ragged is not None
+        with self._lock:
+            return self._ragged.items(self._store.read(HostOps, index))
 
     def _read(self, index: np.ndarray, n: int, gamma: Scalar | None) -> Batch:
         batch = _base.read(HostOps, self._store, self._ring, index, n, gamma)
         return self._ragged.pad(batch) if self._ragged else batch
+
+
+def _concrete(array: Any) -> np.ndarray:
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError("a HostBuffer cannot work inside jit, scan or vmap: use a Buffer there")
+    return np.asarray(array)
 
 
 class _Generators(threading.local):
@@ -246,9 +258,7 @@ def _generator(key: Key) -> np.random.Generator:
         if not hasattr(key, "dtype"):
             raise TypeError(f"'key' is {key!r}; expected jax.random.key(seed) or a NumPy generator")
         words = key if key.dtype == np.uint32 else jax.random.key_data(key)
-    if isinstance(words, jax.core.Tracer):
-        raise TypeError("a HostBuffer cannot be sampled inside jit: use a Buffer there")
-    words = np.asarray(words)
+    words = _concrete(words)
     if words.ndim != 1:
         raise ValueError(f"'key' has shape {key.shape}; expected a single key")
     seed = int.from_bytes(hashlib.blake2b(words.tobytes(), digest_size=16).digest())

@@ -90,6 +90,8 @@ class Layout:
     def require_endings(self, purpose: str) -> None:
         if not self.endings:
             raise ValueError(f"{purpose} must know where episodes end, but there is no 'next.done'")
+        if any(self.fields[i].dtype == object for i in self.endings):
+            raise ValueError(f"{purpose} needs single steps, but the items are whole episodes")
 
     def flatten(self, batch: Batch) -> list[Any]:
         """The leaves of `batch` in the order of `fields`. The keys must be the same."""

@@ -64,8 +64,14 @@ class HostOps:
 
     @staticmethod
     def search(ascending: Array, values: Array) -> Array:
-        """The index of the first entry above each value."""
-        return ascending.searchsorted(values, "right")
+        """The index of the first of 2ᵏ − 1 entries that is above each value."""
+        if len(values) < 1024:
+            return ascending.searchsorted(values, "right")
+        # `searchsorted` mispredicts every other branch. Bisecting all at once is 4 times faster.
+        index, step = np.zeros(len(values), np.intp), len(ascending) + 1
+        while step := step // 2:
+            index += step * (ascending[step - 1 :].take(index) <= values)
+        return index
 
     @staticmethod
     def repeat(count: int, step: Callable[[Carry], Carry], carry: Carry) -> Carry:

@@ -40,8 +40,6 @@ class Ragged:
         shapes = {i: layout.fields[i].shape for i in varying if layout.fields[i].shape}
         if not shapes:
             raise ValueError("'ragged' needs an array with an axis that can vary")
-        if set(shapes) & set(layout.endings) and setting is not True:
-            raise ValueError("the flags that end an episode cannot be ragged")
         return cls(setting, layout, {i: (0,) * len(shape) for i, shape in shapes.items()})
 
     @property
@@ -59,9 +57,9 @@ class Ragged:
         for i in self.largest:
             field = self.layout.fields[i]
             if isinstance(leaves[i], list):
-                items = [np.array(field.cast(np.asarray(item))) for item in leaves[i]]
+                items = [np.array(field.cast(np.asarray(item)), order="C") for item in leaves[i]]
             else:
-                items = list(np.array(field.cast(np.asarray(leaves[i])), ndmin=1))
+                items = list(np.array(field.cast(np.asarray(leaves[i])), order="C", ndmin=1))
             shapes = [item.shape for item in items]
             for shape in dict.fromkeys(shapes):
                 self._check(field, shape)
@@ -93,32 +91,46 @@ class Ragged:
         leaves, masks = self.layout.treedef.flatten_up_to(batch), {}
         for i, largest in self.largest.items():
             field, boxes = self.layout.fields[i], leaves[i]
-            items = boxes.ravel().tolist()
-            shapes = [item.shape for item in items]
-            if shapes and shapes.count(largest) == len(shapes):
-                padded = np.array(items)
-            else:
-                padded = np.zeros((len(items), *largest), field.stored)
-                for row, item in zip(padded, items, strict=True):
-                    row[tuple(map(slice, item.shape))] = item
+            padded, shapes = _pad(boxes.ravel().tolist(), largest, field.stored)
             leaves[i] = padded.view(field.dtype).reshape(boxes.shape + largest)
             if self.setting is not True or not masks:
-                mask = _mask(shapes, largest, 1 if self.setting is True else len(largest))
+                mask = _mask(shapes, largest[:1] if self.setting is True else largest)
                 masks[field.name] = mask.reshape(boxes.shape + mask.shape[1:])
         batch = self.layout.treedef.unflatten(leaves)
         if steps is not None:
             batch["steps_to_next_obs"] = steps
         return batch | ({"mask": masks.popitem()[1]} if self.setting is True else {"masks": masks})
 
+    def items(self, batch: Batch) -> list[Batch]:
+        """Unbox a batch into its items, unpadded."""
+        treedef, fields = self.layout.treedef, self.layout.fields
+        return [
+            treedef.unflatten(np.asarray(x).view(f.dtype) for x, f in zip(row, fields, strict=True))
+            for row in zip(*treedef.flatten_up_to(batch), strict=True)
+        ]
+
     def _spans_steps(self, batch: Batch) -> bool:
         return "steps_to_next_obs" in batch and not self.layout.under("steps_to_next_obs")
 
 
-def _mask(shapes: list[Shape], largest: Shape, axes: int) -> np.ndarray:
-    """`[items, *largest[:axes]]`: true within each item's shape."""
-    sizes = np.array(shapes, int).reshape(len(shapes), len(largest))
-    mask = np.ones(len(shapes), bool)
-    for axis in range(axes):
-        inside = np.arange(largest[axis]) < sizes[:, axis, None]
-        mask = mask[..., None] & inside.reshape(len(shapes), *(1,) * axis, largest[axis])
+def _pad(
+    items: list[np.ndarray], largest: Shape, dtype: np.dtype
+) -> tuple[np.ndarray, list[Shape]]:
+    shapes = [item.shape for item in items]
+    if shapes.count(largest) == len(shapes):
+        return np.frombuffer(bytearray().join(items), dtype), shapes  # type: ignore[arg-type]
+    padded = np.zeros((len(items), *largest), dtype)
+    for row, item in zip(padded, items, strict=True):
+        row[tuple(map(slice, item.shape))] = item
+    return padded, shapes
+
+
+def _mask(shapes: list[Shape], largest: Shape) -> np.ndarray:
+    """`[items, *largest]`: true within each item's shape."""
+    mask = np.ones((len(shapes), *largest), bool)
+    if shapes.count(largest) < len(shapes):
+        for axis, (length, sizes) in enumerate(
+            zip(largest, zip(*shapes, strict=True), strict=False)
+        ):
+            np.moveaxis(mask, axis + 1, 1)[np.arange(length) >= np.array(sizes)[:, None]] = False
     return mask

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import numpy as np
@@ -21,6 +21,8 @@ Draw: TypeAlias = tuple[State, dict[str, Array]]
 
 class Sampler:
     """The type of `Uniform`, `WithoutReplacement`, `Prioritized` and `Slices`."""
+
+    _bytes_per_row: ClassVar[int] = 0  # At most, for its state.
 
     def _check(self, layout: Layout, ring: Ring) -> None:
         """Refuse settings that cannot work."""
@@ -101,6 +103,8 @@ class Prioritized(Sampler):
     beta: Scalar = 0.4
     eps: Scalar = 1e-8
 
+    _bytes_per_row = 32
+
     def _check(self, layout: Layout, ring: Ring) -> None:
         for name in ("alpha", "beta", "eps"):
             check_number(name, getattr(self, name))
@@ -151,11 +155,6 @@ class Prioritized(Sampler):
         with np.errstate(over="ignore"):
             return _sum_tree.clip(ops, state["sums"], (priority + self.eps) ** self.alpha)
 
-    def _priority(self, ops: Ops, state: State, index: Array) -> Array:
-        """Undo `_mass`. With alpha 0 every priority is as good as 1."""
-        mass = _sum_tree.masses(ops, state["sums"], index)
-        return ops.xp.maximum(mass ** (1 / ops.select(self.alpha > 0, self.alpha, 1)) - self.eps, 0)
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +166,8 @@ class Slices(Sampler):
     """
 
     length: int = dataclasses.field(metadata={"static": True})
+
+    _bytes_per_row = 4
 
     def _check(self, layout: Layout, ring: Ring) -> None:
         layout.require_endings("Slices")

@@ -65,20 +65,25 @@ class Store:
 
     def write(self, ops: Ops, ring: Ring, rows: list[Array]) -> tuple["Store", Write]:
         """Append between 1 and `capacity` checked rows."""
-        rows, count, frames = list(rows), len(rows[0]), []
-        # Of the old rows followed by the new, the first `lost` are gone.
-        lost = ring.size + count - ops.minimum(ring.size + count, ring.capacity)
-        for pool, state in zip(self.pools, self.frames, strict=True):
+        rows, count, frames, appended = list(rows), len(rows[0]), list(self.frames), []
+        for number, pool in enumerate(self.pools):
             i, j = pool.columns
-            state, rows[i], rows[j], evicted = pool.write(
-                ops, state, ring, self.columns[i], rows[i], rows[j]
+            frames[number], rows[i], rows[j], new = pool.write(
+                ops, frames[number], rows[i], rows[j]
             )
-            lost = ops.select(evicted > lost, evicted, lost)
-            frames.append(state)
+            appended.append(new)
         columns = tuple(
             ops.put_run(column, ring.cursor, new)
             for column, new in zip(self.columns, rows, strict=True)
         )
+        # Of the old rows followed by the new, the first `lost` are gone.
+        kept = ops.minimum(ring.size, ring.capacity - count)
+        lost = overwritten = ring.size - kept
+        for pool, state, new in zip(self.pools, self.frames, appended, strict=True):
+            # This reads the new column: were it to read the old one, XLA would keep a copy.
+            firsts = columns[pool.columns[0]]
+            evicted = pool.lost(ops, ring.moved(ring.cursor, kept), firsts, state["head"], new)
+            lost = ops.xp.maximum(lost, overwritten + evicted)
         after = ring.moved((ring.cursor + count) % ring.capacity, ring.size + count - lost)
         most = min(max([count, *(pool.most_dropped(count) for pool in self.pools)]), ring.capacity)
         write = Write(ring, after, count, ops.minimum(lost, ring.size), most)

@@ -5,9 +5,13 @@ the leaves. A parent is always recomputed from its children, so no number of upd
 The levels above `_TOP` nodes are not kept: one cumulative sum over so few is faster than a descent.
 """
 
+import functools
+from typing import Any
+
+import jax
 import numpy as np
 
-from jrl.replay._ops import Array, Ops
+from jrl.replay._ops import Array, DeviceOps, HostOps, Ops
 
 _TOP = 1024
 _LEAST_MASS = 1e-30
@@ -38,28 +42,62 @@ def update(
     ops: Ops, sums: Array, mins: Array, index: Array, mass: Array, where: Array
 ) -> tuple[Array, Array]:
     """Set the mass of rows, where `where`. The last of a repeated row wins; 0 empties a row."""
-    xp, leaves = ops.xp, len(sums) // 2
-    _, depth = _top(sums)
-    node = xp.where(where, index, 0) + leaves
+    node = ops.xp.where(where, index, 0) + len(sums) // 2
+    together = functools.partial(_together, ops)
+    if ops is HostOps:
+        return together(sums, mins, node, mass, where)
+    return jax.lax.platform_dependent(sums, mins, node, mass, where, cpu=_in_turn, default=together)
+
+
+def _together(
+    ops: Ops, sums: Array, mins: Array, node: Array, mass: Array, where: Array
+) -> tuple[Array, Array]:
+    xp, leaves, (_, depth) = ops.xp, len(sums) // 2, _top(sums)
     sums = ops.put_last(sums, node, mass, where)
-    mass = ops.take(sums, node)
+    if len(node) * depth <= leaves:
+        return _climb(ops, sums, mins, node)
+    # Whole levels are cheaper than so many paths.
+    mins = ops.put_slice(mins, leaves, xp.where(sums[leaves:] > 0, sums[leaves:], np.inf))
+    for width in (leaves >> level for level in range(depth)):
+        left, right = slice(width, 2 * width, 2), slice(width + 1, 2 * width, 2)
+        sums = ops.put_slice(sums, width // 2, sums[left] + sums[right])
+        mins = ops.put_slice(mins, width // 2, xp.minimum(mins[left], mins[right]))
+    return sums, mins
+
+
+@jax.custom_batching.custom_vmap
+def _in_turn(sums: Array, mins: Array, node: Array, mass: Array, where: Array) -> Any:
+    """For the CPU, where XLA makes one kernel of a scalar loop: 2 to 20 times faster."""
+
+    def one(k: Array, heaps: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums, mins = heaps
+        sums = sums.at[node[k]].set(DeviceOps.select(where[k], mass[k], sums[node[k]]))
+        return _climb(DeviceOps, sums, mins, node[k])
+
+    return jax.lax.fori_loop(0, len(node), one, (sums, mins))
+
+
+@_in_turn.def_vmap
+def _mapped(size: int, mapped: list[bool], *arrays: Array) -> Any:
+    """Under vmap the loop is no longer scalar, and would be the slower form."""
+    axes = [0 if is_mapped else None for is_mapped in mapped]
+    together = functools.partial(_together, DeviceOps)
+    return jax.vmap(together, axes, axis_size=size)(*arrays), (True, True)
+
+
+def _climb(ops: Ops, sums: Array, mins: Array, node: Array) -> tuple[Array, Array]:
+    """Bring everything else into line with the sums of the leaves `node`."""
+    xp, mass = ops.xp, ops.take(sums, node)
     mins = ops.put(mins, node, xp.where(mass > 0, mass, np.inf))
 
-    if len(index) * depth > leaves:  # Whole levels are cheaper than so many paths.
-        for width in (leaves >> level for level in range(depth)):
-            left, right = slice(width, 2 * width, 2), slice(width + 1, 2 * width, 2)
-            sums = ops.put_slice(sums, width // 2, sums[left] + sums[right])
-            mins = ops.put_slice(mins, width // 2, xp.minimum(mins[left], mins[right]))
-        return sums, mins
-
-    def climb(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         sums, mins, node = carry
         sibling, parent = node ^ 1, node >> 1
         sums = ops.put(sums, parent, ops.take(sums, node) + ops.take(sums, sibling))
         mins = ops.put(mins, parent, xp.minimum(ops.take(mins, node), ops.take(mins, sibling)))
         return sums, mins, parent
 
-    return ops.repeat(depth, climb, (sums, mins, node))[:2]
+    return ops.repeat(_top(sums)[1], step, (sums, mins, node))[:2]
 
 
 def find(ops: Ops, sums: Array, uniforms: Array) -> Array:
