@@ -105,10 +105,13 @@ class _Worker(multiprocessing.context.SpawnProcess):
         # `worker_init_fn` is too late: the main script and the dataset have been loaded by then.
         with _ENVIRONMENT_LOCK:
             before = {name: os.environ[name] for name in _WORKER_ENVIRONMENT if name in os.environ}
+            method = multiprocessing.get_start_method(allow_none=True)
             os.environ.update(_WORKER_ENVIRONMENT)
             try:
                 super().start()
             finally:
+                # Spawning fixes an unset default at "fork", which TorchRL takes for a choice.
+                multiprocessing.set_start_method(method, force=True)
                 for name in _WORKER_ENVIRONMENT.keys() - before.keys():
                     del os.environ[name]
                 os.environ.update(before)

@@ -1,6 +1,8 @@
 """A jrl policy as a TensorDictModule."""
 
+import functools
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,6 +53,7 @@ class TorchPolicy(TensorDictModule):
     ) -> None:
         if not isinstance(env, EnvBase):
             raise TypeError(f"expected a TorchRL EnvBase; got {env!r}")
+        _check_not_forked()
         ndim = len(env.batch_size)
         seen, _ = _split(entries(env.full_observation_spec, ndim), observation_keys)
         observation = _Tree(seen, unwrap=True)
@@ -71,6 +74,7 @@ class TorchPolicy(TensorDictModule):
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        _check_not_forked()
         batch_size = tuple(tensordict.batch_size)
         seen = [entry.read(tensordict, batch_size, False) for entry in self._observation.entries]
         observation = jax.tree.unflatten(self._observation.structure, seen)
@@ -88,6 +92,17 @@ class TorchPolicy(TensorDictModule):
 @jax.jit(static_argnums=0)
 def _act(structure: Structure, arrays: list[Any], observation: Any, seed: jax.Array) -> Any:
     return structure.act(arrays, observation, jax.random.fold_in(jax.random.key(seed[0]), seed[1]))
+
+
+_first_process = functools.cache(os.getpid)
+
+
+def _check_not_forked() -> None:
+    if _first_process() != os.getpid():
+        raise RuntimeError(
+            "this process was forked from one that uses JAX, and JAX would hang in it. Start the "
+            "script with multiprocessing.set_start_method('spawn')."
+        )
 
 
 def _keys(found: Sequence[Entry]) -> list[Any]:

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import multiprocessing
 import os
 
 import jax.numpy as jnp
@@ -18,13 +19,22 @@ ROWS = torch.arange(20.0).view(10, 2)
 OFF_CPU = torch.ones(4, device="meta")
 
 
-def test_workers_beside_a_running_jax():
+@pytest.fixture
+def no_start_method():
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(None, force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
+
+
+def test_workers_beside_a_running_jax(no_start_method):
     jnp.zeros(1).block_until_ready()
     environment = dict(os.environ)
     alone = list(prefetch(data_loader(Reporting(), 2)))
     loader = data_loader(Reporting(), 2, num_workers=2)
     epochs = [list(prefetch(loader)) for _ in range(2)]
     assert dict(os.environ) == environment
+    assert multiprocessing.get_start_method(allow_none=True) is None
     workers = []
     for batches in epochs:
         np.testing.assert_array_equal([b["x"] for b in batches], [b["x"] for b in alone])

@@ -1,3 +1,4 @@
+import os
 import pickle
 
 import jax
@@ -76,6 +77,14 @@ def test_any_batch_size_a_bare_tensor_and_a_pickled_copy():
     batch = module(TensorDict(observation=torch.ones(2, 3, 4), batch_size=[2, 3]))
     assert (batch["action"].dtype, batch["action"].tolist()) == (torch.int64, [[1] * 3] * 2)
     assert module(-torch.ones(4))[0].item() == 0
+
+
+def test_a_forked_worker_gets_an_error_instead_of_a_hang(monkeypatch):
+    module = TorchPolicy(BALANCE, GymEnv("CartPole-v1"))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: -1)
+        with pytest.raises(RuntimeError, match=r"forked.*spawn"):
+            module(torch.ones(4))
 
 
 class Unlike(EnvBase):
