@@ -17,7 +17,7 @@ def blame(source: Path | str, *others: type[Exception]) -> Iterator[None]:
 
     The innermost source is the one named.
     """
-    faults = (ValueError, *others)
+    faults: tuple[type[Exception], ...] = (ValueError, *others)
     try:
         yield
     except DatasetError:

@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,78 +21,83 @@ _SMALL_BYTES = 2**24
 _DEEPEST = 16
 
 
-class _Link(NamedTuple):
-    name: str
+class Node:
+    """A group or an array. It uses h5py's low-level calls, which cost half as much per array."""
 
+    def __init__(self, name: str, handle: Any, file_size: int) -> None:
+        self.name, self._handle, self._file_size = name, handle, file_size
+        self._h5py = require("h5py", "datasets")
+        self.is_group = isinstance(handle, self._h5py.h5g.GroupID)
 
-class File:
-    """The arrays of an HDF5 file by path, such as `infos/qpos`, each read when asked for."""
+    def names(self) -> list[str]:
+        if not self.is_group:
+            raise ValueError(f"'{self.name}' is not a group")
+        return [name.decode() for name in self._handle]
 
-    def __init__(self, path: Path, root: Any) -> None:
-        self._h5py, self._size = require("h5py", "datasets"), path.stat().st_size
-        self.root = root
-
-    def children(self, group: Any) -> dict[str, Any]:
-        """Open a group's members."""
-        return {name: self.child(group, name) for name in group}
-
-    def child(self, group: Any, name: str) -> Any:
+    def child(self, name: str) -> "Node":
         """Open a member. A link can lead to another file, so it is not followed."""
-        if not isinstance(name, str) or not group.id.links.exists(name.encode()):
-            raise ValueError(f"'{group.name}' has no {name!r}")
-        if group.id.links.get_info(name.encode()).type != self._h5py.h5l.TYPE_HARD:
-            return _Link(name)
-        return group[name]
+        key = name.encode()
+        if not self.is_group or not self._handle.links.exists(key):
+            raise ValueError(f"'{self.name}' has no '{name}'")
+        own = self._handle.links.get_info(key).type == self._h5py.h5l.TYPE_HARD
+        handle = self._h5py.h5o.open(self._handle, key) if own else None
+        path = f"{self.name}/{name}".removeprefix("/")
+        if path.count("/") > _DEEPEST:
+            raise ValueError(f"its groups are nested without end: '{path}'")
+        return Node(path, handle, self._file_size)
 
-    def is_group(self, node: Any) -> bool:
-        return isinstance(node, self._h5py.Group)
+    def walk(self) -> Iterator["Node"]:
+        """Each member that is no group, at any depth."""
+        for child in map(self.child, self.names()):
+            yield from child.walk() if child.is_group else [child]
 
-    def walk(self, group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """Each member that is no group, at any depth, with its path."""
-        if prefix.count("/") > _DEEPEST:
-            raise ValueError(f"its groups are nested without end: '{prefix}'")
-        for name, node in self.children(group).items():
-            if self.is_group(node):
-                yield from self.walk(node, f"{prefix}{name}/")
-            else:
-                yield prefix + name, node
+    def describe(self) -> tuple[Shape, np.dtype] | None:
+        shape = getattr(self._handle, "shape", None)
+        return None if shape is None else (shape, self._handle.dtype)
 
-    def read(self, node: Any) -> np.ndarray:
-        if isinstance(node, _Link):
-            raise ValueError(f"'{node.name}' is a link, which could lead outside the file")
-        if not isinstance(node, self._h5py.Dataset) or node.shape is None:
-            raise ValueError(f"'{node.name}' is not an array")
-        if node.external or node.is_virtual:
-            raise ValueError(f"'{node.name}' keeps its values outside the file")
-        size = math.prod(node.shape) * node.dtype.itemsize
-        if size > self._size:
-            written = node.id.get_space_status() == self._h5py.h5d.SPACE_STATUS_ALLOCATED
-            packed = written and node.id.get_create_plist().get_nfilters() > 0
-            check_claim(size, self._size, packed=packed, what=f"the header of '{node.name}'")
+    def read(self) -> Any:
+        """The array, or a group's nested dict of them."""
+        h5py, handle = self._h5py, self._handle
+        if self.is_group:
+            return {name: self.child(name).read() for name in self.names()}
+        if handle is None:
+            raise ValueError(f"'{self.name}' is a link, which could lead outside the file")
+        if (found := self.describe()) is None:
+            raise ValueError(f"'{self.name}' is not an array")
+        (shape, dtype), storage = found, handle.get_create_plist()
+        if storage.get_external_count() or storage.get_layout() == h5py.h5d.VIRTUAL:
+            raise ValueError(f"'{self.name}' keeps its values outside the file")
+        size = math.prod(shape) * dtype.itemsize
+        if size > self._file_size:
+            written = handle.get_space_status() == h5py.h5d.SPACE_STATUS_ALLOCATED
+            packed = written and storage.get_nfilters() > 0
+            check_claim(size, self._file_size, packed=packed, what=f"the header of '{self.name}'")
         if size > _SMALL_BYTES:
-            require_memory(size, f"'{node.name}' in {self.root.filename}")
-        return np.asarray(node[()])
+            require_memory(size, f"The array '{self.name}' of shape {shape}")
+        array = np.zeros(shape, dtype)
+        if size:
+            handle.read(h5py.h5s.ALL, h5py.h5s.ALL, array, h5py.h5t.py_create(dtype))
+        return array
 
 
 class Flat:
     """A file of columns, with the calls of an `.npz` archive."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._nodes = file, dict(file.walk(file.root))
+    def __init__(self, root: Node) -> None:
+        self._nodes = {node.name: node for node in root.walk()}
 
     def names(self) -> list[str]:
         return list(self._nodes)
 
     def describe(self, name: str) -> tuple[Shape, np.dtype] | None:
-        node = self._nodes[name]
-        return None if getattr(node, "shape", None) is None else (node.shape, node.dtype)
+        return self._nodes[name].describe()
 
     def read(self, name: str) -> np.ndarray:
-        return self._file.read(self._nodes[name])
+        return self._nodes[name].read()
 
 
 @contextlib.contextmanager
-def open_hdf5(path: Path) -> Iterator[File]:
+def open_hdf5(path: Path) -> Iterator[Node]:
     """Open a file without locking it, which a read-only or network drive may not allow."""
     head(path)
     h5py = require("h5py", "datasets")
@@ -104,4 +109,4 @@ def open_hdf5(path: Path) -> Iterator[File]:
             raise DatasetError(f"{path}: the file is {cause}: {error}") from error
         root = h5py.File(path, "r")  # This process has it open already, with a lock.
     with root, blame(path, OSError, KeyError, RuntimeError, TypeError):
-        yield File(path, root)
+        yield Node("", root["/"].id, path.stat().st_size)

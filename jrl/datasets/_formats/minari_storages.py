@@ -10,7 +10,7 @@ import numpy as np
 from jrl._extras import require
 from jrl.datasets._disk import head, natural_order
 from jrl.datasets._errors import DatasetError, blame
-from jrl.datasets._formats.hdf5 import File, open_hdf5
+from jrl.datasets._formats.hdf5 import open_hdf5
 
 _KEYS = ("observations", "actions", "rewards", "terminations", "truncations")
 
@@ -25,21 +25,13 @@ class Episode(NamedTuple):
 
 
 def hdf5_episodes(path: Path, infos: bool) -> Generator[Episode, None, None]:
-    with open_hdf5(path) as file:
-        names = (name for name in file.root if re.fullmatch(r"episode_\d+", str(name)))
+    with open_hdf5(path) as root:
+        names = (name for name in root.names() if re.fullmatch(r"episode_\d+", name))
         for name in sorted(names, key=natural_order):
-            group = file.child(file.root, name)
-            if not file.is_group(group):
-                raise ValueError(f"'{name}' is not a group")
-            keys = (*_KEYS, "infos") if infos and "infos" in list(group) else _KEYS
-            columns = {key: _from_hdf5(file, file.child(group, key)) for key in keys}
+            group = root.child(name)
+            keys = (*_KEYS, "infos") if infos and "infos" in group.names() else _KEYS
+            columns = {key: group.child(key).read() for key in keys}
             yield Episode(name, f"{path}: {name}", columns, padded=False)
-
-
-def _from_hdf5(file: File, node: Any) -> Any:
-    if not file.is_group(node):
-        return file.read(node)
-    return {name: _from_hdf5(file, child) for name, child in file.children(node).items()}
 
 
 def arrow_episodes(episodes: list[list[Path]], infos: bool) -> Generator[Episode, None, None]:
