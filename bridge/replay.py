@@ -129,7 +129,8 @@ def to_replay_buffer(buffer: Buffer | HostBuffer, **options: Any) -> Any:
                 result.add(to_torch(item))
         else:
             piece = to_torch(buffer.read(index[start:stop]), batch_size=index[start:stop].shape)
-            result.extend(piece.transpose(0, result.dim_extend))
+            # The subclass's own `extend` fails on a single step of several envs.
+            rl.ReplayBuffer.extend(result, piece.transpose(0, result.dim_extend))
     if isinstance(buffer.sampler, Prioritized) and isinstance(
         result.sampler, rl.PrioritizedSampler
     ):

@@ -251,8 +251,11 @@ def scaling(report: Report, kind: Any, sampler: str, verb: str) -> None:
     if not report.wants(case):
         return
     contenders = []
-    for size in (10**4, 10**5, 10**6):
-        data = jax.device_put(vectors(size)) if kind is Buffer else vectors(size)
+    # The last tells the cost of a large capacity from that of missing the processor's cache.
+    for size, held in ((10**4, 10**4), (10**5, 10**5), (10**6, 10**6), (10**6, 10**4)):
+        if held < size and verb == "add":
+            continue
+        data = jax.device_put(vectors(held)) if kind is Buffer else vectors(held)
         buffer = kind.create(first(data), size, SAMPLERS[sampler]).add(data)
         step, key = jrl_steps(data, sampler)[verb], keys()
         call = (
@@ -260,7 +263,7 @@ def scaling(report: Report, kind: Any, sampler: str, verb: str) -> None:
             if kind is Buffer
             else functools.partial(lambda step, b, key: step(b, next(key)), step, buffer, key)
         )
-        contenders.append(Contender(f"capacity {size:,}", call))
+        contenders.append(Contender(f"{held:,} of {size:,}", call))
     report.compare(case, contenders, seconds=SECONDS)
 
 

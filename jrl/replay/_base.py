@@ -147,7 +147,7 @@ def add(
     for piece in pieces:
         if len(piece[0]):
             store, write = store.write(ops, ring, piece)
-            state, ring = sampler._added(ops, state, store, write), write.after
+            state, ring = sampler._added(ops, state, write), write.after
     return store, state, ring
 
 

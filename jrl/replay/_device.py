@@ -122,7 +122,7 @@ class Buffer(_base.BaseBuffer):
         self._require_data()
         changed, batch = _sample(self, key, whole("batch_size", batch_size), n_step, gamma, beta)
         if isinstance(batch["index"], jax.core.Tracer):
-            return _reads_before_writes(self._with(changed), batch)
+            return _after_reading(self._with(changed), batch), batch
         return self._with(changed), batch
 
     def update_priority(self, index: ArrayLike, td_error: ArrayLike) -> "Buffer":
@@ -260,7 +260,13 @@ def _sample(
     batch = _base.read(DeviceOps, buffer._store, buffer._ring, drawn["index"], n, gamma)
     real = buffer.can_sample
     drawn = {name: jnp.where(real, x, -1 if name == "index" else 0) for name, x in drawn.items()}
-    return changed, _blank(batch, real) | drawn
+    # A loop that all but never runs works in place, whereas `where` would pass over every batch.
+    _, batch = jax.lax.while_loop(
+        lambda carry: ~carry[0],
+        lambda carry: (jnp.ones((), bool), _blank(carry[1], jnp.zeros((), bool))),
+        (real, jax.lax.stop_gradient(batch)),
+    )
+    return changed, batch | drawn
 
 
 @jax.jit(static_argnames=("count", "n"))
@@ -289,14 +295,13 @@ def _truncate(store: Store, state: State, ring: Ring, sampler: Sampler) -> tuple
     return store.truncate(DeviceOps, ring), sampler._truncated(DeviceOps, state)
 
 
-def _reads_before_writes(buffer: Buffer, batch: Batch) -> tuple[Buffer, Batch]:
+def _after_reading(buffer: Buffer, batch: Batch) -> Buffer:
     """Make later writes to `buffer` depend on `batch`, without changing any value.
 
     Within one program, XLA copies a whole array before writing to it unless the data flow shows
-    that every read of it is over. Each write depends on the cursor or on a pool's head. The barrier
-    alone does not order them; it keeps XLA from reading the entries used here separately.
+    that every read of it is over. Each write depends on the cursor or on a pool's head. An
+    `optimization_barrier` would not do: on the CPU it is gone before copies are decided.
     """
-    batch = jax.lax.optimization_barrier(batch)
     firsts = [leaf[(0,) * leaf.ndim] != 0 for leaf in jax.tree.leaves(batch) if leaf.size]
     store, ring = buffer._store, buffer._ring
     never = functools.reduce(jnp.logical_xor, firsts) & (ring.size < 0)
@@ -305,7 +310,7 @@ def _reads_before_writes(buffer: Buffer, batch: Batch) -> tuple[Buffer, Batch]:
         dataclasses.replace(store, frames=frames),
         ring.moved(ring.cursor + never, ring.size),
     )
-    return Buffer(store, ring, buffer.sampler, buffer._state), batch
+    return Buffer(store, ring, buffer.sampler, buffer._state)
 
 
 def _blank(batch: Batch, real: jax.Array) -> Batch:

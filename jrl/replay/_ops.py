@@ -5,6 +5,7 @@ arrays, Python integers and a NumPy generator. `DeviceOps` traces it, with a JAX
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
@@ -98,9 +99,9 @@ class DeviceOps:
     xp: Any = jnp
     minimum: Any = staticmethod(jnp.minimum)
     integer: Any = staticmethod(jnp.int32)
-    select = staticmethod(jnp.where)
-    cummax = staticmethod(jax.lax.cummax)
-    search = staticmethod(functools.partial(jnp.searchsorted, side="right"))
+    select: Any = staticmethod(jnp.where)
+    cummax: Any = staticmethod(jax.lax.cummax)
+    search: Any = staticmethod(functools.partial(jnp.searchsorted, side="right"))
 
     @staticmethod
     def take(array: Array, index: Array) -> Array:
@@ -162,6 +163,11 @@ def _high_word(a: Array, b: Array) -> Array:
 
 
 Ops: TypeAlias = type[HostOps] | type[DeviceOps]
+
+
+def any_set(flags: list[Array], ndim: int) -> Array:
+    """Whether any entry of any array is non-zero, for each place in their first `ndim` axes."""
+    return functools.reduce(operator.or_, ((x != 0).any(tuple(range(ndim, x.ndim))) for x in flags))
 
 
 def expand(flags: Array, like: Array) -> Array:

@@ -88,7 +88,8 @@ class Ragged:
     def pad(self, batch: Batch) -> Batch:
         """Unbox a batch. Padding to the largest shape seen spares jit a compilation per batch."""
         steps = batch.pop("steps_to_next_obs") if self._spans_steps(batch) else None
-        leaves, masks = self.layout.treedef.flatten_up_to(batch), {}
+        leaves = self.layout.treedef.flatten_up_to(batch)
+        masks: dict[str, np.ndarray] = {}
         for i, largest in self.largest.items():
             field, boxes = self.layout.fields[i], leaves[i]
             padded, shapes = _pad(boxes.ravel().tolist(), largest, field.stored)

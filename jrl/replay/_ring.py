@@ -62,6 +62,7 @@ class Write:
 
     Attributes:
         count: How many rows were written, ending at `after.cursor`.
+        endings: Those rows of each flag that ends an episode.
         dropped: How many of the oldest rows of `before` are gone.
         most_dropped: A static bound on `dropped`.
     """
@@ -69,5 +70,6 @@ class Write:
     before: Ring
     after: Ring
     count: int
+    endings: list[Array]
     dropped: Array
     most_dropped: int

@@ -10,9 +10,8 @@ import numpy as np
 from jrl.batch import Scalar
 from jrl.replay import _shuffle, _sum_tree
 from jrl.replay._layout import Layout, whole
-from jrl.replay._ops import Array, Ops
+from jrl.replay._ops import Array, Ops, any_set
 from jrl.replay._ring import Ring, Write
-from jrl.replay._store import Store
 
 State: TypeAlias = dict[str, Array]
 # The entries of the state that changed, and the keys that the sampler adds to the batch.
@@ -30,7 +29,7 @@ class Sampler:
     def _create(self, ops: Ops, ring: Ring) -> State:
         return {}
 
-    def _added(self, ops: Ops, state: State, store: Store, write: Write) -> State:
+    def _added(self, ops: Ops, state: State, write: Write) -> State:
         return state
 
     def _truncated(self, ops: Ops, state: State) -> State:
@@ -73,7 +72,7 @@ class WithoutReplacement(Sampler):
             "position": ops.xp.zeros((), "int32"),
         }
 
-    def _added(self, ops: Ops, state: State, store: Store, write: Write) -> State:
+    def _added(self, ops: Ops, state: State, write: Write) -> State:
         full = ops.minimum(write.before.size, write.after.size) == write.after.capacity
         return state | {"position": ops.select(full, state["position"], 0)}
 
@@ -115,7 +114,7 @@ class Prioritized(Sampler):
         sums, mins = _sum_tree.create(ops, ring.capacity)
         return {"sums": sums, "mins": mins, "max_priority": ops.xp.ones((), "float32")}
 
-    def _added(self, ops: Ops, state: State, store: Store, write: Write) -> State:
+    def _added(self, ops: Ops, state: State, write: Write) -> State:
         xp, ring = ops.xp, write.after
         index, changed = ring.newest(ops, write.count), xp.ones(write.count, bool)
         if ring.evicts:
@@ -178,7 +177,7 @@ class Slices(Sampler):
         shapes = {"starts": (ring.capacity,), "front": (), "count": (), "run": (ring.num_envs,)}
         return {name: ops.xp.zeros(shape, "int32") for name, shape in shapes.items()}
 
-    def _added(self, ops: Ops, state: State, store: Store, write: Write) -> State:
+    def _added(self, ops: Ops, state: State, write: Write) -> State:
         xp, ring = ops.xp, write.after
         starts, front, count = state["starts"], state["front"], state["count"]
 
@@ -190,7 +189,7 @@ class Slices(Sampler):
 
         # `run` counts the steps of each env's unfinished episode, up to `length`.
         rows = ring.newest(ops, write.count)
-        done = store.ended(ops, rows).reshape(-1, ring.num_envs)
+        done = any_set(write.endings, 1).reshape(-1, ring.num_envs)
         step = xp.arange(1, len(done) + 1, dtype="int32")[:, None]
         before = -state["run"][None]
         last_end = ops.cummax(xp.concatenate([before, xp.where(done, step, before)]))
@@ -224,6 +223,7 @@ def check_number(name: str, value: Any) -> None:
     if isinstance(value, jax.Array):  # Reading its value could mean waiting for the device.
         sound = value.ndim == 0
     else:
-        sound = isinstance(value, float | int | np.number | np.ndarray) and 0 <= value < math.inf
+        is_number = isinstance(value, float | int | np.number | np.ndarray)
+        sound = is_number and 0 <= value < math.inf
     if not sound:
         raise ValueError(f"'{name}' is {value!r}; expected one finite number of at least 0")

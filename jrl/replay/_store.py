@@ -11,7 +11,7 @@ import numpy as np
 from jrl.batch import Batch, Shape
 from jrl.replay._frames import FrameStack, Pool
 from jrl.replay._layout import Layout
-from jrl.replay._ops import Array, Ops, expand
+from jrl.replay._ops import Array, Ops, any_set, expand
 from jrl.replay._ring import Ring, Write
 
 Allocate: TypeAlias = Callable[[Shape, np.dtype], Array]
@@ -86,7 +86,14 @@ class Store:
             lost = ops.xp.maximum(lost, overwritten + evicted)
         after = ring.moved((ring.cursor + count) % ring.capacity, ring.size + count - lost)
         most = min(max([count, *(pool.most_dropped(count) for pool in self.pools)]), ring.capacity)
-        write = Write(ring, after, count, ops.minimum(lost, ring.size), most)
+        write = Write(
+            ring,
+            after,
+            count,
+            [rows[i] for i in self.layout.endings],
+            ops.minimum(lost, ring.size),
+            most,
+        )
         return Store(columns, tuple(frames), self.layout, self.pools), write
 
     def read(self, ops: Ops, index: Array) -> Batch:
@@ -127,11 +134,7 @@ class Store:
 
     def ended(self, ops: Ops, index: Array) -> Array:
         """Whether an episode, or that of any one agent, ends at each row."""
-        flags = [self._leaf(ops, i, index) != 0 for i in self.layout.endings]
-        first, *others = (flag.any(tuple(range(index.ndim, flag.ndim))) for flag in flags)
-        for flag in others:
-            first = first | flag
-        return first
+        return any_set([self._leaf(ops, i, index) for i in self.layout.endings], index.ndim)
 
     def truncate(self, ops: Ops, ring: Ring) -> "Store":
         """Mark each env's latest step as truncated, where it is not done yet."""
