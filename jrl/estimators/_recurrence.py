@@ -1,6 +1,6 @@
 """The reverse linear recurrence behind every return and advantage."""
 
-import functools
+import math
 from typing import Literal, TypeAlias, get_args
 
 import jax
@@ -15,6 +15,7 @@ _Step: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]
 # wide enough to outlast its launch. Both bounds come from that reasoning, not from a measurement.
 _PARALLEL_MIN_STEPS = 16
 _PARALLEL_MAX_WIDTH = 2**18
+_BLOCK_ROWS = 16
 
 
 def accumulate(
@@ -28,23 +29,23 @@ def accumulate(
         raise ValueError(f"'method' is {method!r}; expected one of {get_args(Method)}")
     if term.size == 0:
         return term
-    term, cut = jnp.moveaxis(term, axis, 0), jnp.moveaxis(cut, axis, 0)
-    decay = jnp.moveaxis(decay, axis, 0) if decay.ndim else decay
+    # Whatever the rank, the solvers see [rows, T, columns].
+    shape = term.shape
+    folded = (math.prod(shape[:axis]), shape[axis], -1)
+    term, decay, cut = (x.reshape(folded) if x.ndim else x for x in (term, decay, cut))
     solve = {"auto": _auto, "sequential": _sequential, "parallel": _parallel}[method]
 
     def terms_of(x: jax.Array) -> jax.Array:
-        return x - decay * jnp.where(cut | is_last(x.shape, 0), 0, jnp.roll(x, -1, 0))
+        return x - decay * jnp.where(cut | is_last(x.shape, 1), 0, jnp.roll(x, -1, 1))
 
     def solve_transposed(_: object, y: jax.Array) -> jax.Array:
-        def of_previous_step(x: jax.Array) -> jax.Array:
-            return jnp.roll(x, 1, 0)[::-1] if x.ndim else x
-
-        return solve(y[::-1], of_previous_step(decay), of_previous_step(cut))[::-1]
+        earlier = (jnp.roll(x, 1, 1)[:, ::-1] if x.ndim else x for x in (decay, cut))
+        return solve(y[:, ::-1], *earlier)[:, ::-1]
 
     # As a linear solve, the gradient is the same recurrence run forward in time. Differentiating
     # the in-place loop itself would touch the whole array at every step.
     x = lax.custom_linear_solve(terms_of, term, lambda _, b: solve(b, decay, cut), solve_transposed)
-    return jnp.moveaxis(x, 0, axis)
+    return x.reshape(shape)
 
 
 def is_last(shape: tuple[int, ...], axis: int) -> jax.Array:
@@ -53,25 +54,50 @@ def is_last(shape: tuple[int, ...], axis: int) -> jax.Array:
 
 
 def _auto(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
-    steps = len(term)
+    steps = term.shape[1]
     if steps < _PARALLEL_MIN_STEPS or term.size // steps > _PARALLEL_MAX_WIDTH:
         return _sequential(term, decay, cut)
-    return lax.platform_dependent(term, decay, cut, cpu=_sequential, default=_parallel)
+    return lax.platform_dependent(term, decay, cut, cpu=_in_blocks, default=_parallel)
 
 
 def _sequential(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
-    """Overwrite the terms from the end. A scan would allocate and zero a second array."""
+    return lax.platform_dependent(term, decay, cut, cpu=_in_blocks, default=_loop)
 
-    def step(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        xs, x = carry
-        t = len(term) - 2 - i
-        now = functools.partial(
-            lax.dynamic_slice_in_dim, slice_size=1, allow_negative_indices=False
-        )
-        x = now(xs, t) + jnp.where(now(cut, t), 0, (now(decay, t) if decay.ndim else decay) * x)
-        return lax.dynamic_update_slice_in_dim(xs, x, t, 0, allow_negative_indices=False), x
 
-    return lax.fori_loop(0, len(term) - 1, step, (term, term[-1:]))[0]
+def _loop(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
+    """Overwrite the terms from the end, time-major. A scan would allocate a second array."""
+    rows, steps, columns = term.shape
+    term, decay, cut = (
+        x.swapaxes(0, 1).reshape(steps, -1) if x.ndim else x for x in (term, decay, cut)
+    )
+
+    def step(i: jax.Array, xs: jax.Array) -> jax.Array:
+        t = steps - 2 - i
+        tail = _slice(decay, t, 1) * _slice(xs, t + 1, 1)
+        return _write(xs, _slice(xs, t, 1) + jnp.where(_slice(cut, t, 1), 0, tail), t)
+
+    return lax.fori_loop(0, steps - 1, step, term).reshape(steps, rows, columns).swapaxes(0, 1)
+
+
+def _in_blocks(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
+    """`_loop` over a few rows at a time, so that its transposes stay in the CPU's cache."""
+    if len(term) <= _BLOCK_ROWS:
+        return _loop(term, decay, cut)
+
+    def solve(xs: jax.Array, first: jax.Array | int, size: int) -> jax.Array:
+        return _write(xs, _loop(*(_slice(x, first, size) for x in (xs, decay, cut))), first)
+
+    blocks, rest = divmod(len(term), _BLOCK_ROWS)
+    xs = lax.fori_loop(0, blocks, lambda i, xs: solve(xs, i * _BLOCK_ROWS, _BLOCK_ROWS), term)
+    return solve(xs, len(term) - rest, rest) if rest else xs
+
+
+def _slice(x: jax.Array, first: jax.Array | int, size: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(x, first, size, allow_negative_indices=False) if x.ndim else x
+
+
+def _write(x: jax.Array, part: jax.Array, first: jax.Array | int) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(x, part, first, 0, allow_negative_indices=False)
 
 
 def _parallel(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
@@ -82,4 +108,4 @@ def _parallel(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
         return term0 + jnp.where(cut0, 0, decay0 * term1), decay0 * decay1, cut0 | cut1
 
     steps = (term, jnp.broadcast_to(decay, term.shape), cut)
-    return lax.associative_scan(compose, steps, reverse=True)[0]
+    return lax.associative_scan(compose, steps, reverse=True, axis=1)[0]

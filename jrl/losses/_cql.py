@@ -215,10 +215,13 @@ def _candidates(
 
 
 def _q_of_each(critic: Any, observation: Any, actions: jax.Array) -> jax.Array:
-    """Q of `[K, ...]` actions in each state, `[E, K, ...]`, in one call.
-
-    Under `vmap`, whatever depends on the observation alone, such as an encoder, runs once.
-    """
+    """Q of `[K, ...]` actions in each state, `[E, K, ...]`, in one call."""
+    if all(x.ndim <= actions.ndim - 1 for x in jax.tree.leaves(observation)):
+        repeated = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (len(actions), *x.shape)), observation
+        )
+        return ensemble_q(critic, repeated, actions)
+    # Images are not repeated: under `vmap`, what depends on them alone runs once.
     return jax.vmap(lambda action: ensemble_q(critic, observation, action), out_axes=1)(actions)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 
 from jrl.batch import Batch, Scalar, get
-from jrl.distributions import Categorical, Normal
+from jrl.distributions import Categorical, Normal, TanhNormal
 from jrl.losses._action_check import checks_actions
 from jrl.losses._on_policy import ON_POLICY_STATIC, advantage_of, with_entropy_and_critic
 from jrl.losses._pieces import Distance, Loss, Nets, clear_padding, on_valid, read, valid_mean
@@ -165,11 +165,15 @@ def _kl_from_old(policy: Any, batch: Batch) -> jax.Array:
     if isinstance(policy, Categorical):
         mask = legal_actions(batch, policy.logits.shape)
         return Categorical(old("logits", policy.logits), mask).kl_divergence(policy)
-    while hasattr(policy, "distribution"):  # distrax's wrappers leave the KL as it is.
-        policy = policy.distribution
-    if not hasattr(policy, "loc"):
-        raise TypeError(f"'actor' returned {type(policy).__name__}; expected a Gaussian's loc")
-    new = Normal(policy.loc, getattr(policy, "scale_diag", policy.scale))
+    if isinstance(policy, Normal | TanhNormal):  # Squashing both sides leaves the KL as it is.
+        new = Normal(policy.loc, policy.scale)
+    elif hasattr(policy, "scale_diag"):  # distrax's MultivariateNormalDiag
+        new = Normal(policy.loc, policy.scale_diag)
+    else:
+        raise TypeError(
+            f"'actor' returned {type(policy).__name__}; the KL penalty needs a categorical "
+            "or a diagonal Gaussian"
+        )
     scale = old("scale", new.scale)
     if "mask" in batch:  # Cleared padding has a scale of 0, and so an infinite KL.
         scale = jnp.where(read(batch, "mask", scale.shape[:-1])[..., None], scale, 1)

@@ -63,7 +63,7 @@ def td3(
     batch = clear_padding(batch)
     observation, next_observation = get(batch, "observation"), get(batch, "next.observation")
     action = action_at(role(nets, "actor"), observation)
-    actor_q = ensemble_q(frozen(nets, "critic"), observation, action)[0]
+    actor_q = ensemble_q(frozen(nets, "critic"), observation, action)
 
     low, high = bounds(low, high, action)
     noise = policy_noise * jax.random.normal(key, action.shape, action.dtype)
@@ -76,7 +76,7 @@ def td3(
     loss_qvalue, td_error = critic_terms(q, target, batch, loss_function, priority)
 
     return summarize(
-        {"loss_actor": -actor_q, "loss_qvalue": loss_qvalue},
+        {"loss_actor": -actor_q[0], "loss_qvalue": loss_qvalue},
         {
             "pred_value": q,
             "state_action_value_actor": actor_q,
@@ -131,7 +131,8 @@ def td3_bc(
     batch = clear_padding(batch)
     action = action_at(role(nets, "actor"), get(batch, "observation"))  # XLA reuses td3's pass.
     bc_loss = valid_mean(jnp.mean((action - get(batch, "action")) ** 2, -1), batch)
-    size = valid_mean(jnp.abs(info["state_action_value_actor"]), batch)
+    actor_q = info["state_action_value_actor"] = info["state_action_value_actor"][0]
+    size = valid_mean(jnp.abs(actor_q), batch)
     lmbd = alpha / jnp.where(size == 0, 1, size)
     loss_actor = lmbd * info["loss_actor"] + bc_loss
     info |= {"loss_actor": loss_actor, "bc_loss": stop_gradient(bc_loss), "lmbd": lmbd}

@@ -108,7 +108,11 @@ class Ensemble(nnx.Module):
         self.members = nnx.data(jax.tree.map(lambda *leaves: jnp.stack(leaves), *members))
 
     def __call__(self, *inputs: Any) -> jax.Array:
-        return jax.vmap(lambda member: member(*inputs))(self.members)
+        # With the inputs repeated, every product is batched in the same way. Shared inputs would
+        # put the ensemble axis second in the first layer's result, and cost transposes.
+        size = len(jax.tree.leaves(self.members)[0])
+        repeated = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape)), inputs)
+        return jax.vmap(lambda member, inputs: member(*inputs))(self.members, repeated)
 
 
 def _duel(outputs: jax.Array) -> jax.Array:

@@ -59,11 +59,12 @@ class MLP(nnx.Module):
             raise ValueError(
                 f"the MLP takes inputs of shape [..., {self.in_features}]; got {found}"
             )
+        batch_shape, x = x.shape[:-1], x.reshape(-1, self.in_features)  # Spares XLA transposes.
         for i, layer in enumerate(self.layers):
             x = layer(x)
             if self.activate_final or i < len(self.layers) - 1:
                 x = getattr(jax.nn, self.activation)(self.norms[i](x) if self.norms else x)
-        return x
+        return x.reshape(*batch_shape, self.out_features)
 
 
 class MLPOptions(TypedDict, total=False):

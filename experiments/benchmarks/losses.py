@@ -1,0 +1,184 @@
+"""Losses and whole updates beside TorchRL, eager and under `torch.compile`.
+
+`torch.compile` needs a C++ compiler, and takes most of this benchmark's half hour.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import optax
+import torch
+from jax.interpreters import partial_eval
+from torchrl.objectives import SoftUpdate
+
+import jrl
+from experiments.benchmarks.harness import Contender, Report, main, with_torch_threads
+from experiments.benchmarks.loss_problems import ON_POLICY, TORCHRL, Problem, in_jrl, in_torchrl
+
+MAIN = ("dqn", "sac", "cql", "iql", "ppo")
+FUSED = 20
+
+
+def jrl_loss(problem: Problem, gradient: bool) -> Callable[[], Any]:
+    loss, nets, targets = in_jrl(problem)
+    leaves, structure = jax.tree.flatten((nets, targets, problem.batch(), jax.random.key(0)))
+    function = jax.value_and_grad(loss, has_aux=True) if gradient else loss
+    flat = jax.jit(lambda leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
+    return functools.partial(flat, jax.device_put(leaves))
+
+
+def jrl_update(problem: Problem) -> tuple[Callable[[Any, Any], Any], Any, Any]:
+    """Return `(state, batch) -> state`, a first state and the batch."""
+    loss, nets, targets = in_jrl(problem)
+    optimizer = optax.adam(3e-4)
+
+    def update(state: Any, batch: Any) -> Any:
+        nets, targets, moments, key = state
+        key, now = jax.random.split(key)
+        grads, _ = jax.grad(loss, has_aux=True)(nets, targets, batch, now)
+        steps, moments = optimizer.update(grads, moments)
+        nets = optax.apply_updates(nets, steps)
+        return nets, jrl.losses.soft_update(nets, targets), moments, key
+
+    state = (nets, targets, optimizer.init(nets), jax.random.key(0))
+    return update, state, jax.device_put(problem.batch())
+
+
+def looping(
+    update: Callable[[Any, Any], Any], state: Any, batch: Any, flat: bool
+) -> Callable[[], Any]:
+    """One donating update per call, with the state flattened once or passed as NNX modules."""
+    state = jax.tree.map(jnp.copy, state)
+    structure = jax.tree.structure(state)
+
+    def on_leaves(leaves: list[jax.Array], batch: Any) -> list[jax.Array]:
+        return jax.tree.leaves(update(structure.unflatten(leaves), batch))
+
+    step = jax.jit(on_leaves if flat else update, donate_argnums=0)
+    state = jax.tree.leaves(state) if flat else state
+
+    def call() -> Any:
+        nonlocal state
+        state = step(state, batch)
+        return state[-1]  # One program's results become ready together.
+
+    return call
+
+
+def torchrl_contenders(problem: Problem, work: str) -> list[Contender]:
+    """`work` is "forward", "gradient" or "update"."""
+
+    def make(compiled: bool) -> Callable[[], Any]:
+        module, batch = in_torchrl(problem)
+        optimizer = torch.optim.Adam(module.parameters(), lr=3e-4, fused=True)
+        updater = None if problem.name in ON_POLICY else SoftUpdate(module, tau=0.005)
+
+        def total(batch: Any) -> torch.Tensor:
+            terms = module(batch).items()
+            return sum(
+                x for name, x in terms if name.startswith("loss") and name != "loss_actor_bc"
+            )
+
+        forward = torch.compile(total) if compiled else total
+
+        def call() -> None:
+            with torch.set_grad_enabled(work != "forward"):
+                loss = forward(batch.copy())
+            if work != "forward":
+                optimizer.zero_grad()
+                loss.backward()
+            if work == "update":
+                optimizer.step()
+                if updater:
+                    updater.step()
+
+        module(batch.copy())  # Fills lazy attributes, which would force a second compile.
+        return call
+
+    torch.compiler.reset()
+    # Compiled code is specific to a thread count, so only that of all cores is compiled.
+    compiled = with_torch_threads("TorchRL compiled", make(True))[-1]
+    return [*with_torch_threads("TorchRL eager", make(False)), compiled]
+
+
+def losses(report: Report) -> None:
+    for name in TORCHRL:
+        shape = (128, 10) if name in (*ON_POLICY, "iql") else (128,)
+        plain = "dqn" in name or name == "discrete_cql"
+        problem = Problem(name, shape, (128,) * (3 if plain else 2), trunk=not plain)
+        for work in ("forward", "gradient"):
+            if report.wants(case := f"{work} {name}"):
+                ours = Contender("jrl", jrl_loss(problem, work == "gradient"))
+                report.compare(case, [ours, *torchrl_contenders(problem, work)], seconds=0.1)
+
+
+def updates(report: Report) -> None:
+    for width in (64, 128, 256):
+        for name in (*MAIN, "redq"):
+            if report.wants(case := f"update {name} 2x{width}"):
+                problem = Problem(name, (128,), (width, width))
+                ours = jrl_update(problem)
+                contenders = [
+                    Contender("jrl", looping(*ours, flat=True)),
+                    Contender("jrl on modules", looping(*ours, flat=False)),
+                    *torchrl_contenders(problem, "update"),
+                ]
+                report.compare(case, contenders, seconds=0.1)
+
+
+def matmul_rate(report: Report) -> None:
+    """Updates fused in a scan, as a share of the rate of one large matrix product."""
+    for name in MAIN:
+        if not report.wants(case := f"fused {name} 2x256, batch 256"):
+            continue
+        update, state, batch = jrl_update(Problem(name, (256,), (256, 256)))
+        batches = jax.tree.map(lambda x: jnp.stack([x] * FUSED), batch)
+
+        def fused(state: Any, batches: Any, update: Any = update) -> Any:
+            return jax.lax.scan(lambda s, b: (update(s, b), None), state, batches)[0]
+
+        size = 2048
+        square = functools.partial(jax.jit(jnp.matmul), *jnp.ones((2, size, size)))
+        contenders = [
+            Contender("jrl", looping(fused, state, batches, True)),
+            Contender("matmul", square),
+        ]
+        best = report.compare(case, contenders)
+        rate = FUSED * _product_flops(update, state, batch) / best["jrl"].median
+        peak = 2 * size**3 / best["matmul"].median
+        report.record(case, "jrl", rate / 1e9, "GFLOP/s")
+        report.record(case, "matmul", peak / 1e9, "GFLOP/s")
+        report.record(case, "share", 100 * rate / peak, "%")
+
+
+def _product_flops(function: Callable[..., Any], *arguments: Any) -> int:
+    """The operations in a function's matrix products, without those whose result is unused."""
+
+    def count(jaxpr: Any) -> int:
+        total = sum(map(count, jax.extend.core.subjaxprs(jaxpr)))
+        for step in jaxpr.eqns:
+            if step.primitive.name == "dot_general":
+                (contracted, _), _ = step.params["dimension_numbers"]
+                depth = math.prod(step.invars[0].aval.shape[axis] for axis in contracted)
+                total += 2 * depth * step.outvars[0].aval.size
+        return total
+
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    return count(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+
+
+def run(report: Report) -> None:
+    warnings.simplefilter("ignore")
+    updates(report)
+    matmul_rate(report)
+    losses(report)
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,69 @@
+"""Tiny networks and batches for each loss."""
+
+import functools
+import inspect
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jrl
+from jrl import losses, networks
+
+OBS = 3
+ON_POLICY = ("ppo", "ppo_kl", "a2c", "reinforce")
+DISCRETE = ("dqn", "distributional_dqn", "discrete_cql", "discrete_sac", "discrete_iql")
+NAMES = (*DISCRETE, "sac", "cql", "redq", "iql", "ddpg", "td3", "td3_bc", *ON_POLICY)
+
+
+@functools.cache
+def nets_for(name, size=2):
+    small = {"hidden": (4,), "rngs": nnx.Rngs(0)}
+    if name == "distributional_dqn":
+        return jrl.Networks(q=networks.CategoricalQ(OBS, size, n_atoms=2, **small))
+    if name in ("dqn", "discrete_cql"):
+        return jrl.Networks(q=networks.Q(OBS, size, **small))
+    actor, critic = networks.TanhGaussianActor, networks.Critic
+    if name in DISCRETE:
+        actor, critic = networks.CategoricalActor, networks.Q
+    elif name in ("ddpg", "td3", "td3_bc"):
+        actor = networks.DeterministicActor
+    return jrl.Networks(
+        actor=actor(OBS, size, **small),
+        critic=networks.Ensemble([critic(OBS, size, **small) for _ in range(2)]),
+        value=networks.Value(OBS, **small),
+        log_alpha=np.float32(-0.5),
+    )
+
+
+def batch_for(name, shape=(6,), size=2):
+    rng = np.random.default_rng(0)
+
+    def floats(*trailing):
+        return rng.uniform(-0.9, 0.9, (*shape, *trailing)).astype("f")
+
+    action = rng.integers(size, size=shape) if name in DISCRETE else floats(size)
+    batch = {"observation": floats(OBS), "action": action}
+    if name in ON_POLICY:
+        scalars = ("action_log_prob", "advantage", "value_target", "state_value")
+        return (
+            batch
+            | {k: floats() for k in scalars}
+            | {"loc": floats(size), "scale": 1 + floats(size)}
+        )
+    terminated = np.arange(np.prod(shape)).reshape(shape) == 0
+    return batch | {
+        "next": {"observation": floats(OBS), "reward": floats(), "terminated": terminated}
+    }
+
+
+def arguments(name, nets, batch, **options):
+    """The keywords to call a loss with. The targets are the networks themselves."""
+    given = {"nets": nets, "targets": nets, "batch": batch, "key": jax.random.key(0)}
+    given["support"] = np.array([-1.0, 1.0], "f")
+    wanted = inspect.signature(getattr(losses, name)).parameters
+    return {key: value for key, value in given.items() if key in wanted} | options
+
+
+def call(name, nets, batch, **options):
+    return getattr(losses, name)(**arguments(name, nets, batch, **options))

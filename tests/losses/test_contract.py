@@ -1,0 +1,135 @@
+"""What holds for all sixteen losses."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jrl
+from jrl import losses
+from tests.losses.problems import DISCRETE, NAMES, ON_POLICY, arguments, batch_for, call, nets_for
+
+quick_jit = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
+
+
+def a_number_of(name):
+    return "clip_value" if name in ON_POLICY else "gamma"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_exports_and_traces_once_across_values(name):
+    loss, nets, batch = getattr(losses, name), nets_for(name), batch_for(name)
+    first, second = (arguments(name, nets, batch, **{a_number_of(name): x}) for x in (0.5, 0.9))
+    assert loss.trace(**first).jaxpr is loss.trace(**second).jaxpr
+    assert jax.export.export(loss, platforms=["cuda", "tpu"])(**first).platforms == ("cuda", "tpu")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_maps_over_options_and_ignores_nan_in_padding_and_terminal_successors(name):
+    batch = batch_for(name) | {"mask": np.arange(6) < 4, "priority_weight": np.ones(6, "f")}
+
+    def poison(x):
+        x = x.copy()
+        x[4:] = {"f": np.nan, "i": 99, "b": False}[x.dtype.kind]
+        return x
+
+    dirty = jax.tree.map(poison, batch)
+    if name not in ON_POLICY and name != "cql":  # CQL draws candidates from the successor.
+        dirty["next"]["observation"][0] = np.nan
+
+    def step(batch, number):
+        options = {a_number_of(name): number}
+        grad = jax.value_and_grad(lambda nets: call(name, nets, batch, **options), has_aux=True)
+        return grad(nets_for(name))
+
+    batches = jax.tree.map(lambda *x: np.stack(x), batch, dirty, batch)
+    results = quick_jit(jax.vmap(step))(batches, np.array([0.9, 0.9, 0.01], "f"))
+    for clean, poisoned, _ in map(np.asarray, jax.tree.leaves(results)):
+        assert np.isfinite(clean).all()
+        assert_allclose(poisoned, clean, rtol=1e-6, atol=1e-7)
+    (total, _), _ = results
+    assert total[0] != total[2]
+
+
+def test_cql_survives_nan_in_a_terminal_successor():
+    batch = batch_for("cql")
+    batch["next"]["observation"][0] = np.nan
+    result = quick_jit(jax.value_and_grad(lambda nets: call("cql", nets, batch)[0]))(
+        nets_for("cql")
+    )
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_unit_axes_are_told_apart(name):
+    """One step of one env with one action dimension, in jrl's layout and in TorchRL's."""
+    nets, batch = nets_for(name), batch_for(name, (1, 1))
+    if name not in DISCRETE:
+        nets, batch = nets_for(name, 1), batch_for(name, (1, 1), 1)
+    with_unit_axis = jax.tree.map(lambda x: x[..., None] if x.ndim == 2 else x, batch)
+    for form in (batch, with_unit_axis):
+        total, info = jax.eval_shape(lambda form: call(name, nets, form), form)
+        assert total.shape == ()
+        assert name in ON_POLICY or info["td_error"].shape == (1, 1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_bad_input_is_named(name):
+    nets, batch = nets_for(name), batch_for(name)
+    with pytest.raises(KeyError, match="no 'action'"):
+        call(name, nets, {key: x for key, x in batch.items() if key != "action"})
+    with pytest.raises(AttributeError, match=r"'nets' \(Networks\) has no '(actor|q)'"):
+        call(name, jrl.Networks(), batch)
+    with pytest.raises(ValueError, match=r"'action' has shape \(6, 5\).*\(6, 2\)"):
+        call(name, nets, batch | {"action": np.zeros((6, 5), "f")})
+    with pytest.raises(ValueError, match=r"'mask' has shape \(1,\); expected \(6,\)"):
+        call(name, nets, batch | {"mask": np.ones(1)})
+    with pytest.raises(TypeError, match="gama"):
+        call(name, nets, batch, gama=0.9)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "options", "error", "message"),
+    [
+        ("dqn", {}, {"loss_function": "huber"}, ValueError, "'loss_function' is 'huber'"),
+        ("dqn", {}, {"priority": "abs"}, ValueError, "'priority' is 'abs'"),
+        ("dqn", {}, {"targets": jrl.Networks()}, AttributeError, "'targets' .* has no 'q'"),
+        ("dqn", {"priority_weight": np.ones((1, 6))}, {}, ValueError, "'priority_weight' has"),
+        ("dqn", {"action_mask": np.ones((6, 2))}, {}, KeyError, "next.action_mask"),
+        ("distributional_dqn", {}, {"support": np.zeros(3)}, ValueError, "'support' has shape"),
+        ("sac", {"action_mask": np.ones((6, 2))}, {}, ValueError, "not categorical"),
+        ("redq", {}, {"sub_sample_len": 3}, ValueError, "'sub_sample_len' is 3, with 2"),
+        ("td3", {}, {"low": np.zeros(3)}, ValueError, "'low' has shape"),
+        ("td3", {}, {"nets": "sac"}, TypeError, "returned TanhNormal; this loss needs the action"),
+        ("sac", {}, {"nets": "td3"}, TypeError, "needs a distribution"),
+        ("sac", {}, {"nets": "discrete_sac"}, TypeError, "needs continuous actions"),
+        ("ppo", {}, {"key": None}, ValueError, "pass 'key'"),
+        ("ppo", {"advantage": np.ones((6, 6))}, {}, ValueError, r"'advantage' has shape \(6, 6\)"),
+    ],
+)
+def test_misuse_is_named(name, change, options, error, message):
+    options = dict(options)
+    nets = nets_for(options.pop("nets", name))
+    with pytest.raises(error, match=message):
+        call(name, nets, batch_for(name) | change, **options)
+
+
+def test_a_critic_without_an_ensemble_axis_is_refused():
+    nets = nets_for("sac").replace(critic=jax.tree_util.Partial(lambda s, a: a.sum(-1)))
+    with pytest.raises(ValueError, match=r"'critic' returned shape \(6,\); expected an ensemble"):
+        call("sac", nets, batch_for("sac"))
+
+
+@pytest.mark.parametrize("name", ["dqn", "discrete_sac"])
+def test_an_action_out_of_range_raises_where_it_can_be_seen_and_is_nan_elsewhere(name):
+    nets, batch = nets_for(name), batch_for(name)
+    for bad in (2, -1):
+        batch["action"][3] = bad
+        with pytest.raises(ValueError, match=f"'action' holds {bad}, which is none of the 2"):
+            call(name, nets, batch)
+    with pytest.raises(ValueError, match="'action' holds -1"):
+        jax.grad(lambda nets: call(name, nets, batch)[0])(nets)
+    with pytest.raises(ValueError, match=r"'action' holds \[1 1\]"):
+        call(name, nets, batch | {"action": np.ones((6, 2), int)})
+    assert jnp.isnan(quick_jit(lambda batch: call(name, nets, batch)[0])(batch))
