@@ -22,6 +22,8 @@ Batch: TypeAlias = dict[str, Any]
 Shape: TypeAlias = tuple[int, ...]
 Scalar: TypeAlias = float | jax.Array
 
+DATA_AXIS = "jrl_data"
+
 _REQUIRED: Any = object()
 
 
@@ -80,6 +82,17 @@ def align(value: jax.Array, leaf: jax.Array, name: str, leaf_name: str) -> jax.A
     raise ValueError(
         f"'{leaf_name}' has shape {leaf.shape}, which does not start with "
         f"the shape of '{name}', {value.shape}"
+    )
+
+
+def spread(tree: Any, axis: int = 0) -> Any:
+    """Under `jrl.train(..., mesh=)`, split one axis of each leaf evenly over the devices."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if DATA_AXIS not in mesh.auto_axes:
+        return tree
+    layout = jax.P(*[None] * axis, DATA_AXIS)
+    return jax.tree.map(
+        lambda x: jax.lax.with_sharding_constraint(x, layout) if x.ndim > axis else x, tree
     )
 
 

@@ -126,7 +126,7 @@ def cql(
     candidates, log_density = stop_gradient(
         _candidates(policy, next_policy, batch, keys[1:4], num_random, low, high)
     )
-    actions = jnp.concatenate([stored_action(batch, action.shape)[None], candidates])
+    actions = jnp.concatenate([stored_action(batch, action)[None], candidates])
     every_q = _q_of_each(role(nets, "critic"), observation, actions)
     q, candidate_q = every_q[:, 0], every_q[:, 1:]
     loss_qvalue, td_error = critic_terms(q, target, batch, loss_function, priority)

@@ -53,7 +53,7 @@ def ddpg(
     next_action = action_at(next_actor, next_observation)
     next_q = _q(delayed(targets, "critic"), next_observation, next_action).min(0)
     target = td_target(batch, next_q, gamma=gamma)
-    q = _q(role(nets, "critic"), observation, stored_action(batch, action.shape))
+    q = _q(role(nets, "critic"), observation, stored_action(batch, action))
     loss_value, td_error = critic_terms(q, target, batch, loss_function, priority)
 
     return summarize(

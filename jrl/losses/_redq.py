@@ -78,7 +78,7 @@ def redq(
         raise ValueError(f"'sub_sample_len' is {sub_sample_len}, with {len(next_q)} critics")
     subset = jax.random.permutation(subset_key, len(next_q))[:sub_sample_len]
     target = td_target(batch, next_q[subset].min(0) - alpha * next_log_prob, gamma=gamma)
-    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action.shape))
+    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action))
     loss_qvalue, td_error = critic_terms(q, target, batch, loss_function, priority)
     loss_qvalue = loss_qvalue if form == "paper" else loss_qvalue / len(q)
 

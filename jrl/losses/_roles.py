@@ -90,11 +90,12 @@ def at_action(values: jax.Array, batch: Batch) -> jax.Array:
     return pick(values, action_index(batch, values.shape))
 
 
-def stored_action(batch: Batch, shape: Shape) -> jax.Array:
-    """The stored action, which must have the shape of the actor's."""
-    action = jnp.asarray(get(batch, "action"))
-    if action.shape != shape:
-        raise ValueError(f"'action' has shape {action.shape}; the actor's has {shape}")
+def stored_action(batch: Batch, like: Any) -> Any:
+    """The stored action, which must have the nesting and the shapes of the actor's."""
+    action = get(batch, "action")
+    found, expected = (jax.tree.map(lambda x: x.shape, tree) for tree in (action, like))
+    if found != expected:
+        raise ValueError(f"'action' has shape {found}; the actor's has {expected}")
     return action
 
 
@@ -102,7 +103,7 @@ def stored_log_prob(policy: Distribution, batch: Batch) -> jax.Array:
     """log π(a|s) of the stored action."""
     if isinstance(policy, Categorical):
         return at_action(jax.nn.log_softmax(policy.logits), batch)
-    return policy.log_prob(stored_action(batch, _action_of(policy).shape))
+    return policy.log_prob(stored_action(batch, _action_of(policy)))
 
 
 def draw(policy: Distribution, key: jax.Array, shape: Shape = ()) -> tuple[jax.Array, jax.Array]:

@@ -94,7 +94,7 @@ def sac(
     next_action, next_log_prob = draw(policy_at(frozen(nets, "actor"), batch, "next."), next_key)
     next_q = clipped_q(delayed(targets, "critic"), get(batch, "next.observation"), next_action)
     target = td_target(batch, next_q - alpha * next_log_prob, gamma=gamma)
-    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action.shape))
+    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action))
     loss_qvalue, td_error = critic_terms(q, target, batch, loss_function, priority)
 
     return summarize(

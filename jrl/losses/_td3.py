@@ -72,7 +72,7 @@ def td3(
     next_action = jnp.clip(action_at(next_actor, next_observation) + noise, low, high)
     next_q = clipped_q(delayed(targets, "critic"), next_observation, next_action)
     target = td_target(batch, next_q, gamma=gamma)
-    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action.shape))
+    q = ensemble_q(role(nets, "critic"), observation, stored_action(batch, action))
     loss_qvalue, td_error = critic_terms(q, target, batch, loss_function, priority)
 
     return summarize(

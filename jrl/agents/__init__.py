@@ -1,0 +1,38 @@
+"""Algorithms, each a bundle of networks, loss, optimiser and defaults that learn.
+
+An agent is an immutable pytree of its settings. Numbers are traced, so changing one does not
+recompile and `vmap` sweeps over them. Hand it to `jrl.train`, or write your own loop around `init`,
+`policy` and `update`.
+"""
+
+from jrl.agents._a2c import A2C
+from jrl.agents._agent import Agent, AgentState
+from jrl.agents._cql import CQL
+from jrl.agents._ddpg import DDPG
+from jrl.agents._dqn import DQN
+from jrl.agents._iql import IQL
+from jrl.agents._off_policy import OfflineAgent, OffPolicyAgent
+from jrl.agents._on_policy import OnPolicyAgent
+from jrl.agents._ppo import PPO
+from jrl.agents._redq import REDQ
+from jrl.agents._sac import SAC
+from jrl.agents._td3 import TD3
+from jrl.agents._td3_bc import TD3BC
+
+__all__ = [
+    "A2C",
+    "CQL",
+    "DDPG",
+    "DQN",
+    "IQL",
+    "PPO",
+    "REDQ",
+    "SAC",
+    "TD3",
+    "TD3BC",
+    "Agent",
+    "AgentState",
+    "OffPolicyAgent",
+    "OfflineAgent",
+    "OnPolicyAgent",
+]
