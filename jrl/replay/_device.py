@@ -118,9 +118,14 @@ class Buffer(_base.BaseBuffer):
             ValueError: There is nothing to draw, and that is known.
         """
         _base.check_options(n_step, gamma, beta)
-        self._require_alive()
-        self._require_data()
-        changed, batch = _sample(self, key, whole("batch_size", batch_size), n_step, gamma, beta)
+        try:
+            changed, batch = _sample(
+                self, key, whole("batch_size", batch_size), n_step, gamma, beta
+            )
+        except (RuntimeError, ValueError):
+            self._require_alive()
+            raise
+        self._require_data()  # An empty draw is harmless, so the device need not wait for this.
         if isinstance(batch["index"], jax.core.Tracer):
             return _after_reading(self._with(changed), batch), batch
         return self._with(changed), batch
