@@ -6,6 +6,7 @@ Worker processes import this file again, so torch is imported only where it is u
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import time
@@ -109,6 +110,10 @@ def cartpoles(report: Report, stack: contextlib.ExitStack) -> None:
         *map(without_policy, ("NextStep", "SameStep")),
         Contender("naive jitted loop", naive),
     ]
+    work = (size * steps, "steps")
+    report.compare("8 CartPoles, policy, Gymnasium", contenders, work=work, seconds=0.15)
+
+    contenders = contenders[:1]  # TorchRL's workers start only now, so they disturb nothing above.
     options = {"policy": torch_policy(), "frames_per_batch": size * steps}
     halves = [functools.partial(torch_env, name, vector=size // 2)] * 2
     theirs = {
@@ -119,7 +124,7 @@ def cartpoles(report: Report, stack: contextlib.ExitStack) -> None:
     for variant, collector in theirs.items():
         stack.callback(collector.shutdown)
         contenders += with_torch_threads("TorchRL", drawing(collector), variant)
-    report.compare("8 CartPoles, policy", contenders, work=(size * steps, "steps"), seconds=0.15)
+    report.compare("8 CartPoles, policy, TorchRL", contenders, work=work, seconds=0.15)
 
 
 def scan(report: Report, stack: contextlib.ExitStack, size: int) -> None:
@@ -237,21 +242,24 @@ def collection(report: Report, stack: contextlib.ExitStack, name: str, kind: str
     from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 
     frames, batches, size = 100, 10, 1 if kind == "single" else 2
-    env = envs.StepLimit(envs.from_gymnasium(name, size, workers=0 if size == 1 else 2), LIMIT)
     lag = 2 if kind == "async" else 0  # TorchRL's two workers hold a finished batch each.
-    ours = collectors.Collector(env, None, jax.random.key(0), frames // size, max_lag=lag)
-    stack.enter_context(ours)
+
+    def ours(library: str, workers: int) -> Contender:
+        env = envs.StepLimit(envs.from_gymnasium(name, size, workers=workers), LIMIT)
+        collector = collectors.Collector(env, None, jax.random.key(0), frames // size, max_lag=lag)
+        return Contender(library, drawing(stack.enter_context(collector), batches))
+
+    contenders = [ours("jrl", 0)] if size == 1 else [ours("jrl", 2), ours("jrl, no workers", 0)]
     make = functools.partial(torch_env, name, LIMIT)
     cls = {"single": Collector, "sync": MultiSyncCollector, "async": MultiAsyncCollector}[kind]
     theirs = cls(make if size == 1 else [make] * 2, policy=None, frames_per_batch=frames)
     stack.callback(theirs.shutdown)
-    contenders = [
-        Contender("jrl", drawing(ours, batches)),
-        *with_torch_threads("TorchRL", drawing(theirs, batches)),
-    ]
-    if kind == "async":  # Wait until the last contender has stopped running ahead.
+    if kind == "async":  # Each waits until the one before it has stopped running ahead.
+        contenders.append(Contender("TorchRL", drawing(theirs, batches)))
         pause = functools.partial(time.sleep, 0.25)
-        contenders = [Contender(c.library, c.call, setup=pause) for c in contenders[:2]]
+        contenders = [dataclasses.replace(contender, setup=pause) for contender in contenders]
+    else:
+        contenders += with_torch_threads("TorchRL", drawing(theirs, batches))
     report.compare(label(name, kind), contenders, work=(frames * batches, "steps"))
 
 

@@ -22,9 +22,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from jrl.envs._group import Group, Layout, Outcome
+from jrl.envs._host import replace_rows
 from jrl.envs._spaces import Codec
 
 _GRACE_SECONDS = 5.0
+_SIGNALS = ["reward", "terminated", "truncated"]
 
 
 class Workers:
@@ -62,7 +64,7 @@ class Workers:
         return self._reset(seed, np.ones(len(self._rows), bool), check)
 
     def restart(self, mask: np.ndarray, check: bool) -> list[np.ndarray]:
-        return [leaf[mask] for leaf in self._reset(None, mask, check)]
+        return self._reset(None, mask, check)
 
     def step(self, actions: list[np.ndarray], check: bool) -> Outcome:
         records, orders, rows = self._records, self._orders, self._rows
@@ -74,8 +76,9 @@ class Workers:
             self._raise_first(info.get("error", ()))
         reward, terminated, truncated = self._take(_SIGNALS)
         successor = observation = self._take(records.successor)
-        if np.count_nonzero(terminated | truncated):
-            observation = self._take(records.observation)
+        if np.count_nonzero(done := terminated | truncated):
+            first = self._take(records.observation, done)
+            observation = replace_rows(successor, done, first)
         extras = self._take(records.extras)
         return Outcome(reward, terminated, truncated, successor, extras, observation)
 
@@ -95,10 +98,10 @@ class Workers:
         with self._watch():
             _, info = self._vector.reset(options={"seed": seed, "mask": mask, "check": check})
             self._raise_first(info.get("error", ()))
-        return self._take(self._records.observation)
+        return self._take(self._records.observation, mask)
 
-    def _take(self, fields: list[str]) -> list[np.ndarray]:
-        return [self._columns[field][self._rows] for field in fields]
+    def _take(self, fields: list[str], mask: Any = ...) -> list[np.ndarray]:
+        return [self._columns[field][self._rows[mask]] for field in fields]
 
     def _name(self, worker: int) -> str:
         return f"worker {worker} (envs {self._shares[worker].tolist()})"
@@ -141,9 +144,6 @@ class Workers:
             process.join()
         for pipe in filter(None, getattr(self._vector, "parent_pipes", ())):
             pipe.close()
-
-
-_SIGNALS = ["reward", "terminated", "truncated"]
 
 
 class _Records:
@@ -214,7 +214,8 @@ class _Member(gymnasium.Env):
             self._put(_SIGNALS, outcome[:3])
             self._put(records.successor, outcome.successor)
             self._put(records.extras, outcome.extras)
-            self._put(records.observation, outcome.observation)
+            if outcome.observation is not outcome.successor:
+                self._put(records.observation, outcome.observation)
         except Exception:
             info = {"error": traceback.format_exc()}
         return self._data, 0.0, False, False, info
