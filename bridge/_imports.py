@@ -21,7 +21,7 @@ from jrl._dtypes import narrow
 
 Named: TypeAlias = Sequence[tuple[str, Any]]
 
-NARROWER = {
+_NARROWER = {
     torch.int64: torch.int32,
     torch.uint64: torch.uint32,
     torch.float64: torch.float32,
@@ -88,13 +88,13 @@ def _host_view(leaf: Any, name: str) -> Any:
         view = as_numpy(leaf)
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"'{name}' ({leaf.dtype}) cannot cross to JAX: {error}") from error
-    return narrow(view, name) if leaf.dtype in NARROWER else view
+    return narrow(view, name) if leaf.dtype in _NARROWER else view
 
 
 def _through_dlpack(tensor: torch.Tensor, name: str) -> jax.Array:
     """View a GPU tensor. JAX would wrap 64-bit values, and reject or recompile for odd strides."""
-    if tensor.dtype in NARROWER and not jax.enable_x64.value:
-        wide, tensor = tensor, tensor.to(NARROWER[tensor.dtype])
+    if tensor.dtype in _NARROWER and not jax.enable_x64.value:
+        wide, tensor = tensor, tensor.to(_NARROWER[tensor.dtype])
         is_integer = not (wide.is_floating_point() or wide.is_complex())
         lost = tensor.to(wide.dtype) != wide if is_integer else tensor.isinf() & wide.isfinite()
         if lost.any():

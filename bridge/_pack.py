@@ -56,7 +56,7 @@ class Place(NamedTuple):
         if like is None:
             return self.batch_size or ()
         if self.batch_size is None:
-            return tuple(like.batch_size)
+            return like.batch_size
         if self.like_ndim is None:
             return self.batch_size
         return (*self.batch_size, *like.batch_size[self.like_ndim :])
@@ -115,7 +115,7 @@ class Packer:
         if isinstance(value, Mapping):
             return self._tensordict(value, like if isinstance(like, Mapping) else None, place)
         if inside and isinstance(value, int | float | complex):
-            return self._leaf(np.asarray(value), like, place)
+            return self._leaf(torch.tensor(value) if like is None else np.array(value), like, place)
         if not isinstance(value, list | tuple) or (inside and not holds_arrays(value)):
             if any(isinstance(leaf, ARRAYS) for leaf in jax.tree.leaves(value)):
                 raise TypeError(
@@ -136,11 +136,11 @@ class Packer:
         like_ndim = (place.like_ndim or 0) if like is None else like.ndim
         inner = Place(place.name, batch_size, like_ndim, place.picks)
         entries, prefix = {}, join(place.name, "")
+        export, device, whole = self._exporter.tensor, self._device, not place.picks
         for key, template in templates.items():
             item = value.get(key)
-            if type(template) is torch.Tensor and hasattr(item, "dtype") and not place.picks:
-                device = self._device or template.device
-                entries[key] = self._exporter.tensor(item, prefix + key, device, template.dtype)
+            if whole and type(template) is torch.Tensor and isinstance(item, jax.Array):
+                entries[key] = export(item, prefix + key, device or template.device, template.dtype)
             elif key in value:
                 entries[key] = self.pack(item, template, inner.at(key))
             elif is_non_tensor(template):
@@ -151,10 +151,11 @@ class Packer:
             entries[key] = self.pack(value[key], None, inner.at(key))
         try:
             if like is None:
-                return TensorDict(entries, batch_size, self._device)
+                return TensorDict(entries, batch_size, device)
             names = _aligned(like.names, len(batch_size))
-            device = self._device or like.device
-            return TensorDict(entries, batch_size, device, names, lock=like.is_locked)
+            return TensorDict(
+                entries, batch_size, device or like.device, names, lock=like.is_locked
+            )
         except RuntimeError:
             _check_batch_size(entries, batch_size, place.name)
             raise

@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tensordict.nn import interaction_type, set_interaction_type
@@ -12,15 +12,13 @@ from torch.utils.data import DataLoader
 from bridge._devices import Placement
 from bridge.conversion import to_jax
 from bridge.loaders import check_workers_can_read
-from jrl._prefetch import Background, background
+from jrl._prefetch import background
 
 __all__ = ["prefetch"]
 
 
-def prefetch(
-    iterable: Iterable[Any], *, size: int = 2, device: Placement = None
-) -> Background[Any]:
-    """Iterate once over a torch data source, while a thread fetches and converts the next batches.
+def prefetch(iterable: Iterable[Any], *, size: int = 2, device: Placement = None) -> "_Prefetcher":
+    """Iterate over a torch data source, while a thread fetches and converts the next batches.
 
     Batches keep their order, and are copies: the source may reuse its buffers. An error of the
     source is raised in its place among them. The thread stops when the source ends, and when the
@@ -33,7 +31,8 @@ def prefetch(
         device: A `jax.Device` or a sharding, as for `to_jax`.
 
     Returns:
-        An iterator with `close()`, which is also a context manager.
+        An iterator with `close()`, which is also a context manager. Once it has reached the end, a
+        new loop over it starts the source's next epoch.
 
     Example:
         >>> list(prefetch(DataLoader(torch.arange(4), batch_size=2)))
@@ -41,8 +40,44 @@ def prefetch(
     """
     if isinstance(iterable, DataLoader) and iterable.num_workers > 0 and _forks(iterable):
         check_workers_can_read(iterable.dataset)
-    batches = map(functools.partial(to_jax, device=device), iterable)
-    return background(_with_modes(batches, interaction_type(), torch.is_grad_enabled()), size)
+    return _Prefetcher(iterable, size, device)
+
+
+class _Prefetcher:
+    def __init__(self, source: Iterable[Any], size: int, device: Placement) -> None:
+        self._source, self._size, self._device = source, size, device
+        self._start_epoch()
+
+    def __iter__(self) -> Self:
+        if self._ended:
+            self._start_epoch()
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._epoch)
+        except StopIteration:
+            self._ended = True
+            raise
+        except Exception:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Stop the thread once it has finished the batch in progress, and let go of the source."""
+        self._epoch.close()
+        self._source = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _start_epoch(self) -> None:
+        batches = map(functools.partial(to_jax, device=self._device), self._source)
+        batches_in_modes = _with_modes(batches, interaction_type(), torch.is_grad_enabled())
+        self._epoch, self._ended = background(batches_in_modes, self._size), False
 
 
 def _with_modes(batches: Iterator[Any], exploration: Any, grad: bool) -> Iterator[Any]:

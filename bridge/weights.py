@@ -172,8 +172,8 @@ def _weights(layer: Any, partner: Any, channels: int, names: str) -> list[_Pair]
         theirs = None if parameter is None else _Pair(parameter, None).in_jax_layout().shape
         ours = None if variable is None else variable.shape
         _require_equal(theirs and tuple(theirs), ours, "weights, in JAX's layout,", names)
-        if parameter is not None:
-            _require_equal(len(variable) % group, 0, "inputs left over from the convolution", names)
+        if ours is not None:
+            _require_equal(ours[0] % group, 0, "inputs left over from the convolution", names)
             pairs.append(_Pair(parameter, variable, group))
     return pairs
 

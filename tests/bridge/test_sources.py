@@ -12,7 +12,8 @@ from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement, TensorDictReplayBuffer
 from torchrl.envs import ExplorationType, GymEnv, exploration_type, set_exploration_type
 
-from bridge import prefetch
+import jrl
+from bridge import data_loader, prefetch
 
 
 def test_a_replay_buffer():
@@ -70,6 +71,24 @@ def test_errors_of_the_source_and_of_conversion_arrive_in_order():
         assert next(batches).tolist() == [1]
         with pytest.raises(error):
             next(batches)
+        assert list(batches) == []
+
+
+def test_each_loop_is_an_epoch_until_it_is_closed():
+    with prefetch(data_loader(torch.arange(3))) as batches:
+        assert next(batches).item() == 0
+        assert [[x.item() for x in batches] for _ in range(3)] == [[1, 2], [0, 1, 2], [0, 1, 2]]
+    assert list(batches) == []
+
+
+def test_an_offline_agent_trains_for_several_epochs():
+    state, flag = torch.randn(8, 3), torch.zeros(8, 1, dtype=torch.bool)
+    after = {"observation": state, "reward": torch.ones(8, 1), "done": flag, "terminated": flag}
+    data = TensorDict(observation=state, action=torch.zeros(8, 1), next=after, batch_size=[8])
+    with prefetch(data_loader(data, 4)) as batches:
+        agent, spec = jrl.agents.TD3BC(hidden=(8,)), jrl.specs.Box((1,), low=-1, high=1)
+        run = jrl.train(agent, batches, steps=7, action_spec=spec, progress=False)
+    assert run.state.agent.updates == 7
 
 
 def test_abandoning_an_endless_source_stops_the_thread():
