@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jrl import replay
 from jrl.datasets import DatasetError, _frames, load
 from jrl.datasets._formats import frame_cache
 from jrl.specs import Box, Discrete
@@ -140,9 +141,7 @@ def test_the_closed_bucket_is_explained():
 
 
 @pytest.mark.parametrize("count", [1, 2])
-def test_stacks_are_the_same_across_pieces_blocks_and_threads(monkeypatch, count):
-    monkeypatch.setattr(_frames, "_BLOCK_PIXELS", 50)
-    monkeypatch.setattr(_frames, "_THREAD_BYTES", 100)
+def test_stacks_are_the_same_across_pieces(count):
     frames = np.random.default_rng(0).integers(256, size=(30, 3, 5), dtype=np.uint8)
     rows = np.random.default_rng(0).integers(3, 29, size=(5, 7))
     stacks = _frames.Frames(np.split(frames, [9, 10, 20])).stacks(rows, count)
@@ -158,6 +157,15 @@ def test_the_device_holds_single_frames_and_stacks_them_alike(tmp_path):
     windows = dataset.windows(2, goal=1)
     same(windows.to_device()[:], windows[:])
     assert dataset[[]]["observation"].shape == (0, 2, 3, 4)
+    same(jax.device_put(dataset[:]), device[:])
+
+
+@pytest.mark.parametrize("frames", [(), replay.FrameStack(4)])
+def test_stacks_fill_a_replay_buffer(single, frames):
+    dataset = load(single)
+    buffer = dataset.fill(replay.HostBuffer.create(dataset[0], 64, frames=frames))
+    batch = buffer.read(buffer.indices())
+    same({key: batch[key] for key in dataset[0]}, dataset[:])
 
 
 def test_a_pickled_dataset_maps_the_frames_again(tmp_path):
