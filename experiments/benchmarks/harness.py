@@ -118,6 +118,28 @@ def _waiter(result: Any) -> Callable[[Any], object]:
     return lambda _: None
 
 
+def time_in_turn(
+    contenders: Sequence[Contender], rounds: int = 9, seconds: float = 0.05
+) -> list[Timing]:
+    """Let the contenders take `rounds` turns each, of at least `seconds`."""
+    everyone = running = [_Runner(contender) for contender in contenders]
+    for turn in range(rounds):
+        for runner in running:
+            runner.take_turn(seconds)
+        if turn == 1:
+            running = _promising(running)
+    return [runner.timing for runner in everyone]
+
+
+def fastest(timings: Sequence[Timing]) -> dict[str, Timing]:
+    """Each library's best variant."""
+    best: dict[str, Timing] = {}
+    for timing in timings:
+        if timing.library not in best or timing.median < best[timing.library].median:
+            best[timing.library] = timing
+    return best
+
+
 class Report:
     """Runs cases, prints them as a Markdown table as they finish, and keeps them for JSON."""
 
@@ -149,16 +171,8 @@ class Report:
         """
         if not self.wants(case):
             return {}
-        everyone = running = [_Runner(contender) for contender in contenders]
-        for turn in range(self.rounds):
-            for runner in running:
-                runner.take_turn(seconds)
-            if turn == 1:
-                running = _promising(running)
-        best: dict[str, Timing] = {}
-        for timing in (runner.timing for runner in running):
-            if timing.library not in best or timing.median < best[timing.library].median:
-                best[timing.library] = timing
+        timings = time_in_turn(contenders, self.rounds, seconds)
+        best = fastest(timings)
         reference = best[contenders[0].library].median
         for timing in best.values():
             name = f"{timing.library} ({timing.variant})" if timing.variant else timing.library
@@ -168,8 +182,7 @@ class Report:
                 f"| {_duration(timing.compile_time)} | {rate} | {timing.median / reference:.2f}x |",
                 flush=True,
             )
-        timings = [_as_json(runner.timing) for runner in everyone]
-        self.cases.append({"case": case, "work": work, "timings": timings})
+        self.cases.append({"case": case, "work": work, "timings": [*map(_as_json, timings)]})
         return best
 
     def record(self, case: str, library: str, value: float, unit: str) -> None:

@@ -6,7 +6,7 @@ recompile and `vmap` sweeps over them. Hand it to `jrl.train`, or write your own
 """
 
 from jrl.agents._a2c import A2C
-from jrl.agents._agent import Agent, AgentState
+from jrl.agents._agent import Agent, AgentState, static
 from jrl.agents._cql import CQL
 from jrl.agents._ddpg import DDPG
 from jrl.agents._dqn import DQN
@@ -35,4 +35,5 @@ __all__ = [
     "OffPolicyAgent",
     "OfflineAgent",
     "OnPolicyAgent",
+    "static",
 ]

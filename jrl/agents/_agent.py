@@ -179,8 +179,7 @@ class Agent(_Settings, abc.ABC):
 
     def _head(self, head: Any, spec: Spec, *sizes: int, rngs: nnx.Rngs, **options: Any) -> Any:
         """One of `jrl.networks`' heads, behind an encoder unless the observation is a vector."""
-        is_vector = isinstance(spec, Box) and len(spec.shape) == 1 and spec.dtype.kind == "f"
-        inputs = spec.shape[0] if is_vector else Encoder(spec, rngs=rngs)
+        inputs = spec.shape[0] if is_vector(spec) else Encoder(spec, rngs=rngs)
         mlp = {"hidden": self.hidden, "activation": self.activation, "rngs": rngs}
         return head(inputs, *sizes, **mlp, **options)
 
@@ -192,10 +191,14 @@ class Agent(_Settings, abc.ABC):
 
     def _bounded(self, head: Any, observation_spec: Spec, spec: Spec, rngs: nnx.Rngs) -> Any:
         """An actor that squashes a vector into the action's bounds."""
-        if not isinstance(spec, Box) or len(spec.shape) != 1 or spec.dtype.kind != "f":
+        if not is_vector(spec):
             raise ValueError(f"{type(self).__name__} needs a vector of floats to act; got {spec}")
         limits = {"low": spec.low, "high": spec.high}
         return self._head(head, observation_spec, *spec.shape, rngs=rngs, **limits)
+
+
+def is_vector(spec: Spec) -> bool:
+    return isinstance(spec, Box) and len(spec.shape) == 1 and spec.dtype.kind == "f"
 
 
 def only(nets: Nets, *roles: str) -> Nets:

@@ -51,7 +51,7 @@ class Joint:
 
 
 class JointActor(Head):
-    """observation -> `Joint`: a Gaussian for each `Box`, a categorical for each `Discrete` entry."""
+    """observation -> `Joint`: a Gaussian for each `Box`, a categorical for each choice."""
 
     def __init__(self, inputs: int | Features, spec: Spec, **options: Any) -> None:
         leaves, self._structure = jax.tree.flatten(spec)

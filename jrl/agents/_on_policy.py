@@ -6,14 +6,14 @@ from flax import nnx
 
 from jrl import networks
 from jrl.agents import _policies
-from jrl.agents._agent import Agent, AgentState, only, static
+from jrl.agents._agent import Agent, AgentState, is_vector, only, static
 from jrl.agents._joint import JointActor
 from jrl.batch import Batch, Scalar, get, per_sample
 from jrl.collectors import Policy
 from jrl.estimators import gae
 from jrl.losses._pieces import Info, Nets
 from jrl.networks._mlp import Activation
-from jrl.specs import Box, Discrete, Spec
+from jrl.specs import Discrete, Spec
 
 
 class OnPolicyAgent(Agent):
@@ -47,9 +47,8 @@ class OnPolicyAgent(Agent):
         size = action_spec
         if isinstance(action_spec, Discrete) and not action_spec.shape:
             kind, size = networks.CategoricalActor, action_spec.n
-        elif isinstance(action_spec, Box) and action_spec.low.ndim == 1:
-            if action_spec.dtype.kind == "f":
-                kind, size = networks.GaussianActor, action_spec.shape[0]
+        elif is_vector(action_spec):
+            kind, size = networks.GaussianActor, action_spec.shape[0]
         return networks.Networks(
             actor=self._head(kind, observation_spec, size, output_scale=0.01, rngs=rngs),
             value=self._head(networks.Value, observation_spec, rngs=rngs),

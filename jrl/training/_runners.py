@@ -17,7 +17,7 @@ from jrl.training._tally import Tally
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Flat:
-    """A pytree, flattened once. Flattening NNX modules at every call would cost more than a step."""
+    """A pytree, flattened once. Flattening NNX modules for each call costs more than a step."""
 
     leaves: list[Any]
     structure: Any = dataclasses.field(metadata={"static": True})

@@ -96,7 +96,7 @@ def train(
         if directory is not None:
             settings = describe(agent, source, steps, seed)
             folder = stack.enter_context(Directory(Path(directory), settings, tensorboard))
-            state, history = _resume(folder, source, state)
+            state, history = _resume(folder, source, loop, state)
         agent = agent.replace(networks=None)  # They are in the state now.
 
         size, total, done = loop.steps_per_round, loop.total_rounds, int(state.rounds)
@@ -163,9 +163,11 @@ def _first_state(
     return first_state(agent, source, loop, jax.random.key(seed))
 
 
-def _resume(folder: Directory, source: Source, state: RunState) -> tuple[RunState, list[Row]]:
+def _resume(
+    folder: Directory, source: Source, loop: Loop, state: RunState
+) -> tuple[RunState, list[Row]]:
     state, history = folder.restore(state)
-    if history and source.env is not None and not source.compiled:
+    if 0 < state.rounds < loop.total_rounds and source.env is not None and not source.compiled:
         # A simulator's state cannot be saved, so the open episodes end here and new ones begin.
         buffer = None if state.buffer is None else state.buffer.truncate()
         state = start_collecting(source.env, dataclasses.replace(state, buffer=buffer))

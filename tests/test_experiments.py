@@ -1,0 +1,84 @@
+"""Each script runs from its command line, on a tiny budget."""
+
+import importlib
+import json
+
+import pytest
+import tyro
+
+from experiments.benchmarks.harness import Contender, Report
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JRL_CACHE", str(tmp_path / "cache"))
+
+    def run(line):
+        name, *arguments = line.split()
+        tyro.cli(importlib.import_module(f"experiments.{name}").main, args=arguments)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ppo --steps 1 --num-envs 2 --normalize",
+        "sac --task Hopper-v5 --steps 4 --hidden 8",
+        "dqn --game Breakout --steps 4 --prioritized --max-episode-steps 20",
+        "unlike_agents --steps 1",
+    ],
+)
+def test_online(script, line):
+    assert "over 1 episodes" in script(f"{line} --run.episodes 1")
+
+
+def test_demo(script, tmp_path):
+    printed = script("demo --steps 1024")
+    assert float(printed.split("from TorchRL ")[1].split(",")[0]) < 1e-4
+    assert (tmp_path / "runs/demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_sweep(script, tmp_path):
+    assert "rate 0.01: last returns" in script("sweep --steps 1 --seeds 2 --learning-rates 0.01")
+    assert (tmp_path / "runs/sweep.png").exists()
+
+
+def test_offline_from_torchrl_and_its_plot(script, real_data, tmp_path):
+    path = real_data / "d3rlpy/pendulum_v1.1.0.h5"
+    options = "--task Pendulum-v1 --steps 2 --hidden 8 --from-torchrl --run.directory runs/iql/0"
+    assert "Return: -" in script(f"offline {path} {options}")
+    assert (
+        json.loads((tmp_path / "runs/iql/0/settings.json").read_text())["settings"]["agent"]
+        == "IQL"
+    )
+    assert "Wrote" in script("plot runs --metric loss_value")
+    with pytest.raises(SystemExit, match="runs/iql has no 'episode_return'"):
+        script("plot runs")
+
+
+def test_atari_cql(script, real_data):
+    line = f"atari_cql {real_data / 'dopamine/Breakout'} Breakout --steps 2 --run.episodes 1"
+    assert "over 1 episodes" in script(f"{line} --max-episode-steps 20")
+
+
+def test_cloning(script, real_data):
+    assert "held-out windows" in script(
+        f"cloning {real_data / 'minari/D4RL/door/human-v2'} --steps 2"
+    )
+
+
+def test_the_harness_takes_contenders_in_turn_and_reports_each_librarys_best(capsys):
+    turns = []
+    contenders = [
+        Contender(name, lambda: None, setup=lambda n=name: turns.append(n)) for name in "ab"
+    ]
+    report = Report(only="wanted", rounds=2)
+    assert report.compare("other", contenders) == {}
+    best = report.compare("wanted", contenders, seconds=0.001)
+    assert turns == list("ababab")
+    assert [len(timing.rounds) for timing in best.values()] == [2, 2]
+    assert "| wanted | b |" in capsys.readouterr().out
+    assert {"median", "spread", "compile_time"} <= report.cases[0]["timings"][0].keys()
