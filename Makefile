@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Also: losses bridge replay envs datasets
 BENCHMARKS ?= estimators
 
 .PHONY: demo test lint bench

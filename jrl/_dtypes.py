@@ -14,7 +14,7 @@ def check_fits(array: np.ndarray, dtype: DTypeLike, name: str) -> None:
     if array.size == 0:
         return
     if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
+        limits = np.iinfo(dtype.name)
         lost = [
             x for x in (int(array.min()), int(array.max())) if not limits.min <= x <= limits.max
         ]

@@ -29,7 +29,7 @@ def jrl_loss(problem: Problem, gradient: bool) -> Callable[[], Any]:
     loss, nets, targets = in_jrl(problem)
     leaves, structure = jax.tree.flatten((nets, targets, problem.batch(), jax.random.key(0)))
     function = jax.value_and_grad(loss, has_aux=True) if gradient else loss
-    flat = jax.jit(lambda leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
+    flat = jax.jit(lambda leaves: jax.tree.leaves(function(*jax.tree.unflatten(structure, leaves))))
     return functools.partial(flat, jax.device_put(leaves))
 
 
@@ -58,7 +58,7 @@ def looping(
     structure = jax.tree.structure(state)
 
     def on_leaves(leaves: list[jax.Array], batch: Any) -> list[jax.Array]:
-        return jax.tree.leaves(update(structure.unflatten(leaves), batch))
+        return jax.tree.leaves(update(jax.tree.unflatten(structure, leaves), batch))
 
     step = jax.jit(on_leaves if flat else update, donate_argnums=0)
     state = jax.tree.leaves(state) if flat else state
@@ -79,7 +79,7 @@ def torchrl_contenders(problem: Problem, work: str) -> list[Contender]:
         optimizer = torch.optim.Adam(module.parameters(), lr=3e-4, fused=True)
         updater = None if problem.name in ON_POLICY else SoftUpdate(module, tau=0.005)
 
-        def total(batch: Any) -> torch.Tensor:
+        def total(batch: Any) -> Any:
             terms = module(batch).items()
             return sum(
                 x for name, x in terms if name.startswith("loss") and name != "loss_actor_bc"

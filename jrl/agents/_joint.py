@@ -68,7 +68,7 @@ class JointActor(Head):
         pieces = jnp.split(outputs, np.cumsum([*map(_outputs_for, self._specs)])[:-1], -1)
         parts: list[Any] = []
         for spec, log_scale, x in zip(self._specs, self.log_scales, pieces, strict=True):
-            if isinstance(spec, Box):
+            if log_scale is not None:
                 parts.append(Normal(x, jnp.exp(log_scale[...])))
             else:
                 logits = x.reshape(*x.shape[:-1], -1, np.max(spec.n))

@@ -44,7 +44,7 @@ def insert(nets: Nets, params: Params) -> Nets:
     """Put the trained leaves of some roles back."""
     new = {role: iter(leaves) for role, leaves in params.items()}
     leaves = [next(new[role]) if role in new else leaf for role, leaf in _labelled(nets)]
-    return jax.tree.structure(nets).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(nets), leaves)
 
 
 def _labelled(nets: Nets) -> Iterator[tuple[str | None, Any]]:

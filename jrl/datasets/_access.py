@@ -78,6 +78,11 @@ class Samples:
         """Read NumPy arrays, in the order asked for. Their leading axes are those of `indices`."""
         return self._source.take(positions(indices, len(self)))
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the arrays behind these samples, in memory or mapped from disk."""
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self._source))
+
     def sample(self, key: jax.Array, batch_size: int) -> Batch:
         """Draw NumPy arrays, `[batch_size, ...]`, uniformly and with replacement."""
         check_count(batch_size, "batch_size")

@@ -23,6 +23,7 @@ class Frames:
         self.starts = np.cumsum([0, *map(len, self.pieces)])
         self.frame_shape = self.pieces[0].shape[1:]
         self.shape = (int(self.starts[-1]), *self.frame_shape, STACK)
+        self.nbytes = sum(piece.nbytes for piece in self.pieces)
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -21,7 +21,7 @@ _LossFunction = TypeVar("_LossFunction", bound=Callable[..., Loss])
 
 def checks_actions(name: str) -> Callable[[_LossFunction], _LossFunction]:
     """Decorate a jitted loss whose role `name` scores each discrete action."""
-    return lambda loss: cast(_LossFunction, _Checked(loss, name))
+    return lambda loss: cast(Any, _Checked(loss, name))
 
 
 class _Checked:

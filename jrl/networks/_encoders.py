@@ -81,7 +81,7 @@ class Encoder(nnx.Module):
         self.out_features = sum(part.out_features for part in self.parts)
 
     def __call__(self, observation: Any) -> jax.Array:
-        layout = self._structure.unflatten(Box(part.shape) for part in self.parts)
+        layout = jax.tree.unflatten(self._structure, [Box(part.shape) for part in self.parts])
         features = []
         for part, (name, _, x) in zip(
             self.parts, entries(layout, observation, "observation"), strict=True

@@ -65,7 +65,7 @@ class Checkpoints:
             return value.copy()  # Only what XLA owns can be donated.
 
         leaves = [revive(name, like) for name, like in named_leaves(fresh).items()]
-        return jax.tree.structure(fresh).unflatten(leaves), found["history"]["rows"]
+        return jax.tree.unflatten(jax.tree.structure(fresh), leaves), found["history"]["rows"]
 
     def close(self) -> None:
         with jax.set_mesh(None):

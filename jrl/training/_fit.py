@@ -43,7 +43,7 @@ def fit(
     reports = min(positive(reports, "reports"), loop.total_rounds)
     ends = np.arange(1, reports + 1) * loop.total_rounds // reports
 
-    def until(state: RunState, end: jax.Array) -> tuple[RunState, dict[str, jax.Array]]:
+    def until(state: RunState, end: Any) -> tuple[RunState, dict[str, jax.Array]]:
         state, tally = loop.advance(agent, state, source.data, end - state.rounds)
         return state, _tally.means(tally) | {"step": end * loop.steps_per_round}
 

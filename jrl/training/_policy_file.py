@@ -64,7 +64,7 @@ def load_policy(path: str | os.PathLike[str], agent: agents.Agent | None = None)
         if stored != needed and not (name in expected and is_key(expected[name])):
             raise ValueError(f"{path} has {stored} for '{name}', where the agent has {needed}")
     leaves = [_as_jax(arrays[name], like) for name, like in expected.items()]
-    return jax.tree.structure(skeleton).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(skeleton), leaves)
 
 
 def _agent_of(settings: dict[str, Any], path: Path) -> agents.Agent:
@@ -82,7 +82,7 @@ def _skeleton(agent: agents.Agent, header: dict[str, Any]) -> Policy:
         policy = agent.policy(agent.init(jax.random.key(0), *specs))
         for layer in reversed(header["normalizers"]):
             moments = [
-                None if shape is None else Moments(*jnp.zeros((2, *shape)), jnp.zeros(()))
+                None if shape is None else Moments(*map(jnp.zeros, (shape, shape, ())))
                 for shape in layer["shapes"]
             ]
             policy = FrozenPolicy(policy, tuple(moments), layer["clip"])
@@ -97,5 +97,5 @@ def _as_numpy(leaf: jax.Array) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.kind == "V" else array
 
 
-def _as_jax(array: np.ndarray, like: Any) -> jax.Array:
+def _as_jax(array: Any, like: Any) -> jax.Array:
     return jax.random.wrap_key_data(array) if is_key(like) else jnp.asarray(array, like.dtype)

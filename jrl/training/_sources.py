@@ -41,11 +41,7 @@ def open_source(given: Any, action_spec: Spec | None) -> Source:
             raise ValueError("'action_spec' is for data; an env has its own")
         return Source(given.observation_spec, given.action_spec, env=given)
     if isinstance(given, Dataset):
-        data: Any = (
-            given.to_device()
-            if sum(x.nbytes for x in jax.tree.leaves(given._source)) <= _DEVICE_BYTES
-            else given
-        )
+        data: Any = given.to_device() if given.nbytes <= _DEVICE_BYTES else given
         action_spec = given.action_spec if action_spec is None else action_spec
         return Source(narrowed(given.observation_spec), narrowed(action_spec), data=data)
     if isinstance(given, str | dict) or not isinstance(given, DeviceDataset | Iterable):

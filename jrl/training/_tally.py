@@ -11,10 +11,10 @@ from jrl.losses._pieces import Info
 
 
 class Entry(NamedTuple):
-    """A sum of `count` values, and the first step at which one was not finite, or -1."""
+    """A sum of `size` values, and the first step at which one was not finite, or -1."""
 
     total: jax.Array
-    count: jax.Array
+    size: jax.Array
     failed_at: jax.Array
 
 
@@ -47,7 +47,7 @@ def merge(earlier: Tally, later: Tally) -> Tally:
 
     def add(a: Entry, b: Entry) -> Entry:
         failed_at = jnp.where(a.failed_at < 0, b.failed_at, a.failed_at)
-        return Entry(a.total + b.total, a.count + b.count, failed_at)
+        return Entry(a.total + b.total, a.size + b.size, failed_at)
 
     return earlier | {k: add(earlier[k], x) if k in earlier else x for k, x in later.items()}
 
@@ -59,7 +59,7 @@ def empty(names: Iterable[str]) -> Tally:
 
 def means(tally: Tally) -> dict[str, jax.Array]:
     """Each metric's mean, or NaN where it had no values."""
-    return {name: entry.total / entry.count for name, entry in tally.items()}
+    return {name: entry.total / entry.size for name, entry in tally.items()}
 
 
 def check(tally: Tally) -> None:
