@@ -3,9 +3,7 @@
 import collections
 import functools
 import multiprocessing.context
-import os
 import sys
-import threading
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,12 +11,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
+from jrl._processes import spawning
+
 __all__ = ["data_loader"]
 
 # Workers start with no accelerator in sight. One that touched a GPU through JAX, if only while it
 # imports the main script, would reserve most of that GPU's memory.
 _WORKER_ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-_ENVIRONMENT_LOCK = threading.Lock()
 _HOLD_NO_DATA = (str, bytes, int, float, type, types.ModuleType, types.FunctionType)
 
 
@@ -102,19 +101,8 @@ def _children(value: Any) -> Iterator[tuple[str, Any, Any]]:
 
 class _Worker(multiprocessing.context.SpawnProcess):
     def start(self) -> None:
-        # `worker_init_fn` is too late: the main script and the dataset have been loaded by then.
-        with _ENVIRONMENT_LOCK:
-            before = {name: os.environ[name] for name in _WORKER_ENVIRONMENT if name in os.environ}
-            method = multiprocessing.get_start_method(allow_none=True)
-            os.environ.update(_WORKER_ENVIRONMENT)
-            try:
-                super().start()
-            finally:
-                # Spawning fixes an unset default at "fork", which TorchRL takes for a choice.
-                multiprocessing.set_start_method(method, force=True)
-                for name in _WORKER_ENVIRONMENT.keys() - before.keys():
-                    del os.environ[name]
-                os.environ.update(before)
+        with spawning(**_WORKER_ENVIRONMENT):
+            super().start()
 
 
 class _WorkerContext(multiprocessing.context.SpawnContext):

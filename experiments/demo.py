@@ -16,18 +16,21 @@ from experiments.benchmarks.harness import Contender, fastest, time_in_turn, wit
 from experiments.plot import plot
 
 
-def main(steps: int = 100_000, seed: int = 0, output: Path = Path("runs/demo.png")) -> None:
+def main(
+    steps: int = 100_000, seed: int = 0, episodes: int = 32, output: Path = Path("runs/demo.png")
+) -> None:
     """Train, evaluate, save the learning curve, and compare GAE.
 
     Args:
         steps: Env transitions.
         seed: Decides the weights and the episodes.
+        episodes: How many episodes to evaluate on.
         output: Where the learning curve goes.
     """
     agent = jrl.agents.PPO()
     with bridge.from_torchrl(SerialEnv(8, lambda: GymEnv("CartPole-v1"))) as env:
         run = jrl.train(agent, env, steps=steps, seed=seed)
-        returns = jrl.evaluate(run.policy, env, episodes=32, seed=seed + 1)
+        returns = jrl.evaluate(run.policy, env, episodes=episodes, seed=seed + 1)
         policy = agent.policy(run.state.agent, explore=True)
         batch = jrl.collectors.rollout(env, policy, jax.random.key(seed), 512)
     print(

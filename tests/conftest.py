@@ -5,6 +5,9 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Most of the suite's time would go into LLVM optimising programs that then run for a millisecond.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+
 # Accelerators default to TF32 or bfloat16 products, which no parity tolerance survives.
 jax.config.update("jax_default_matmul_precision", "highest")
 

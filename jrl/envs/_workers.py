@@ -8,7 +8,6 @@ of envs, and all that comes back, final observations included, crosses in shared
 import contextlib
 import faulthandler
 import functools
-import os
 import pickle
 import signal
 import traceback
@@ -21,6 +20,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from jrl._processes import spawning
 from jrl.envs._group import Group, Layout, Outcome
 from jrl.envs._host import replace_rows
 from jrl.envs._spaces import Codec
@@ -47,7 +47,8 @@ class Workers:
         build: Any = functools.partial(Group, make, layout=self.layout)
         recipe = pickle.dumps(CloudpickleWrapper(build))
         self._vector = AsyncVectorEnv.__new__(AsyncVectorEnv)
-        with self._watch(), _keep_children_off_accelerators():
+        # jrl starts no JAX back end in a worker. If the user's code does, it must not take the GPU.
+        with self._watch(), spawning(JAX_PLATFORMS="cpu"):
             AsyncVectorEnv.__init__(
                 self._vector,
                 [functools.partial(_Member, share, size) for share in self._shares],
@@ -226,17 +227,3 @@ class _Member(gymnasium.Env):
     def _put(self, fields: list[str], arrays: Any, rows: Any = ...) -> None:
         for field, array in zip(fields, arrays, strict=True):
             self._table[field][rows] = array
-
-
-@contextlib.contextmanager
-def _keep_children_off_accelerators() -> Iterator[None]:
-    """jrl starts no JAX back end in a worker. If the user's code does, it must not take the GPU."""
-    before = os.environ.get("JAX_PLATFORMS")
-    os.environ["JAX_PLATFORMS"] = "cpu"
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["JAX_PLATFORMS"]
-        else:
-            os.environ["JAX_PLATFORMS"] = before

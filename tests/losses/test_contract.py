@@ -10,8 +10,6 @@ import jrl
 from jrl import losses
 from tests.losses.problems import DISCRETE, NAMES, ON_POLICY, arguments, batch_for, call, nets_for
 
-quick_jit = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
-
 
 def a_number_of(name):
     return "clip_value" if name in ON_POLICY else "gamma"
@@ -44,7 +42,7 @@ def test_maps_over_options_and_ignores_nan_in_padding_and_terminal_successors(na
         return grad(nets_for(name))
 
     batches = jax.tree.map(lambda *x: np.stack(x), batch, dirty, batch)
-    results = quick_jit(jax.vmap(step))(batches, np.array([0.9, 0.9, 0.01], "f"))
+    results = jax.jit(jax.vmap(step))(batches, np.array([0.9, 0.9, 0.01], "f"))
     for clean, poisoned, _ in map(np.asarray, jax.tree.leaves(results)):
         assert np.isfinite(clean).all()
         assert_allclose(poisoned, clean, rtol=1e-6, atol=1e-7)
@@ -55,9 +53,7 @@ def test_maps_over_options_and_ignores_nan_in_padding_and_terminal_successors(na
 def test_cql_survives_nan_in_a_terminal_successor():
     batch = batch_for("cql")
     batch["next"]["observation"][0] = np.nan
-    result = quick_jit(jax.value_and_grad(lambda nets: call("cql", nets, batch)[0]))(
-        nets_for("cql")
-    )
+    result = jax.jit(jax.value_and_grad(lambda nets: call("cql", nets, batch)[0]))(nets_for("cql"))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(result))
 
 
@@ -132,4 +128,4 @@ def test_an_action_out_of_range_raises_where_it_can_be_seen_and_is_nan_elsewhere
         jax.grad(lambda nets: call(name, nets, batch)[0])(nets)
     with pytest.raises(ValueError, match=r"'action' holds \[1 1\]"):
         call(name, nets, batch | {"action": np.ones((6, 2), int)})
-    assert jnp.isnan(quick_jit(lambda batch: call(name, nets, batch)[0])(batch))
+    assert jnp.isnan(jax.jit(lambda batch: call(name, nets, batch)[0])(batch))

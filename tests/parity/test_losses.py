@@ -19,8 +19,6 @@ from tests.parity.twins import build
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# LLVM's optimiser takes most of the time of these tiny programs.
-quick_jit = jax.jit(compiler_options={"xla_backend_optimization_level": 0})
 
 TOLERANCE = {32: 1e-5, 64: 1e-10}
 TRAINS = {
@@ -177,7 +175,7 @@ def compare(twins, tolerance, skip=()):
         total, info = twins.call(*both, batch, key)
         return {name: x for name, x in info.items() if is_term(name)}, (total, info)
 
-    jacobian, (total, info) = quick_jit(jax.jacrev(terms, has_aux=True))((nets, targets))
+    jacobian, (total, info) = jax.jit(jax.jacrev(terms, has_aux=True))((nets, targets))
     grads, target_grads = ({name: both[i] for name, both in jacobian.items()} for i in (0, 1))
     assert set(grads) == set(filter(is_term, out.keys()))
     summed = sum(info[name] for name in grads if name != "loss_actor_bc")
@@ -246,7 +244,7 @@ def test_a_hundred_adam_steps(name):
             )
             targets = twins.targets()
 
-        @quick_jit
+        @jax.jit
         def update(nets, targets, state, key, step):
             grads, _ = jax.grad(twins.call, has_aux=True)(nets, targets, batch, key)
             updates, state = optimizer.update(grads, state)
