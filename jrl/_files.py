@@ -100,19 +100,19 @@ def scratch(parent: Path, prefix: str) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         # A live owner holds the lock of its folder. The parent's lock covers the moment between
         # making that folder and locking it.
-        with _lock(parent, wait=True):
+        with lock(parent, wait=True):
             for other in parent.glob(f"{glob.escape(prefix)}*{_SCRATCH}"):
-                with _lock(other, wait=False) as abandoned:
+                with lock(other, wait=False) as abandoned:
                     if abandoned:
                         shutil.rmtree(other, ignore_errors=True)
             folder = Path(tempfile.mkdtemp(_SCRATCH, prefix, parent.absolute()))
-            stack.enter_context(_lock(folder, wait=False))
+            stack.enter_context(lock(folder, wait=False))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
 
 
 @contextlib.contextmanager
-def _lock(folder: Path, *, wait: bool) -> Iterator[bool]:
+def lock(folder: Path, *, wait: bool) -> Iterator[bool]:
     """Lock a folder until exit or death. Yields False if it is taken or cannot be locked."""
     with contextlib.ExitStack() as stack:
         locked = False
