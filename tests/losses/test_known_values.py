@@ -78,6 +78,12 @@ def test_the_kl_penalty_is_alive():
     )
 
 
+def test_an_infinite_clip_range_leaves_the_plain_surrogate():
+    nets, batch = nets_for("ppo"), batch_for("ppo")
+    unclipped = call("ppo", nets, batch, clip_epsilon=np.inf)[0]
+    assert_allclose(unclipped, call("ppo_kl", nets, batch, beta=0.0)[0], rtol=1e-6)
+
+
 def test_advantages_are_normalised_over_valid_samples_only():
     nets, batch = nets_for("ppo"), batch_for("ppo")
     options = {"normalize_advantage": True, "entropy_bonus": False}

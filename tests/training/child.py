@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import jrl
+from tests.agents import tiny
 
 
 @functools.cache
@@ -27,6 +28,11 @@ def dqn(directory=None, **options):
 def ppo(**options):
     agent = jrl.agents.PPO(hidden=(16,), rollout_steps=8, epochs=2)
     return jrl.train(agent, cartpole(), steps=128, progress=False, **options)
+
+
+def iql(**options):
+    agent = jrl.agents.IQL(hidden=(8,), batch_size=16)
+    return jrl.train(agent, tiny.dataset(True), steps=10, progress=False, **options)
 
 
 def killed_while_saving(directory):
@@ -57,6 +63,10 @@ def sharded(directory, devices, address=None, process=None):
     assert observation.addressable_shards[0].data.shape == (1, 4)
     resumed = ppo(mesh=mesh, directory=directory)
     jax.tree.map(np.testing.assert_array_equal, resumed.policy, run.policy)
+    if not address:
+        for train in (dqn, iql):
+            ours, alone = (jax.device_get(train(mesh=m).policy) for m in (mesh, None))
+            jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), ours, alone)
 
 
 if __name__ == "__main__":
