@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 # Most of the suite's time would go into LLVM optimising programs that then run for a millisecond.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+# Test processes share the cores, and torch's threads would spin while they wait for each other.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 # Accelerators default to TF32 or bfloat16 products, which no parity tolerance survives.
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -20,6 +23,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("jrl")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Spares every later collection a walk through all of torch and JAX.
 
 
 def pytest_runtest_setup(item):

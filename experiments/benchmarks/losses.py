@@ -101,10 +101,12 @@ def torchrl_contenders(problem: Problem, work: str) -> list[Contender]:
         module(batch.copy())  # Fills lazy attributes, which would force a second compile.
         return call
 
+    eager = with_torch_threads("TorchRL eager", make(False))
+    if problem.name == "ppo_kl" and work != "forward":
+        return eager  # It changes β in place, so its backward pass does not compile.
     torch.compiler.reset()
     # Compiled code is specific to a thread count, so only that of all cores is compiled.
-    compiled = with_torch_threads("TorchRL compiled", make(True))[-1]
-    return [*with_torch_threads("TorchRL eager", make(False)), compiled]
+    return [*eager, with_torch_threads("TorchRL compiled", make(True))[-1]]
 
 
 def losses(report: Report) -> None:
