@@ -17,7 +17,7 @@ from experiments.plot import plot
 
 
 def main(
-    steps: int = 100_000, seed: int = 0, episodes: int = 32, output: Path = Path("runs/demo.png")
+    steps: int = 65_536, seed: int = 0, episodes: int = 32, output: Path = Path("runs/demo.png")
 ) -> None:
     """Train, evaluate, save the learning curve, and compare GAE.
 
@@ -27,12 +27,11 @@ def main(
         episodes: How many episodes to evaluate on.
         output: Where the learning curve goes.
     """
-    agent = jrl.agents.PPO()
     with bridge.from_torchrl(SerialEnv(8, lambda: GymEnv("CartPole-v1"))) as env:
-        run = jrl.train(agent, env, steps=steps, seed=seed)
+        run = jrl.train(jrl.agents.PPO(), env, steps=steps, seed=seed)
         returns = jrl.evaluate(run.policy, env, episodes=episodes, seed=seed + 1)
-        policy = agent.policy(run.state.agent, explore=True)
-        batch = jrl.collectors.rollout(env, policy, jax.random.key(seed), 512)
+        # Random actions: the trained policy never falls, so its advantages would all be 0.
+        batch = jrl.collectors.rollout(env, None, jax.random.key(seed), 512)
     print(
         f"Evaluation return: {returns.mean():.1f} ± {returns.std():.1f} ({len(returns)} episodes)"
     )

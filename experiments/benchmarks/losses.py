@@ -1,6 +1,6 @@
 """Losses and whole updates beside TorchRL, eager and under `torch.compile`.
 
-`torch.compile` needs a C++ compiler, and takes most of this benchmark's half hour.
+`torch.compile` needs a C++ compiler, and takes most of this benchmark's 45 minutes.
 """
 
 import functools
