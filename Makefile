@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Also: losses bridge replay envs datasets
 BENCHMARKS ?= estimators
+# The slowest tests. CI runs them too, with `make test SKIP=`.
+SKIP ?= tests/agents/test_agents.py tests/test_experiments.py tests/training/test_mesh.py
 
 .PHONY: demo test lint bench
 
@@ -9,7 +11,7 @@ demo: .venv/.demo
 	$(BIN)/python -m experiments.demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(SKIP))
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
