@@ -14,10 +14,9 @@ from tensordict.nn import TensorDictModule, dispatch
 from torchrl.envs import EnvBase
 
 from bridge.conversion import to_torch
-from bridge.envs._entries import Entry, entries
-from bridge.envs._from_torchrl import _split, _Tree
+from bridge.envs._entries import Entry, Tree, entries, split_observed
 from jrl import specs
-from jrl.collectors._policy import Policy, Structure, flatten
+from jrl.collectors._policy import Policy, Structure, split
 from jrl.envs._env import admit_actions
 from jrl.envs._step_mdp import Key
 
@@ -55,11 +54,11 @@ class TorchPolicy(TensorDictModule):
             raise TypeError(f"expected a TorchRL EnvBase; got {env!r}")
         _check_not_forked()
         ndim = len(env.batch_size)
-        seen, _ = _split(entries(env.full_observation_spec, ndim), observation_keys)
-        observation = _Tree(seen, unwrap=True)
-        action = _Tree(entries(env.full_action_spec, ndim), unwrap=True)
+        seen, _ = split_observed(entries(env.full_observation_spec, ndim), observation_keys)
+        observation = Tree(seen, unwrap=True)
+        action = Tree(entries(env.full_action_spec, ndim), unwrap=True)
         example = jax.eval_shape(lambda: specs.zeros(observation.spec, (1,)))
-        output = jax.eval_shape(_act, *_flatten(policy), example, np.zeros(2, np.uint32))
+        output = jax.eval_shape(_act, *split(policy), example, np.zeros(2, np.uint32))
         extras = [key for key in output if key != "action"]
         super().__init__(torch.nn.Identity(), _keys(seen), _keys(action.entries) + extras)
         self._observation, self._action, self.policy = observation, action, policy
@@ -70,7 +69,7 @@ class TorchPolicy(TensorDictModule):
 
     @policy.setter
     def policy(self, policy: Policy) -> None:
-        self._policy, self._parts = policy, _flatten(policy)
+        self._policy, self._parts = policy, split(policy)
 
     @dispatch(auto_batch_size=False)
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -108,10 +107,3 @@ def _check_not_forked() -> None:
 def _keys(found: Sequence[Entry]) -> list[Any]:
     """The entries' nested keys. The members of a lazy stack share theirs."""
     return list(dict.fromkeys(tuple(s for s in e.path if isinstance(s, str)) for e in found))
-
-
-def _flatten(policy: Any) -> tuple[Any, list[Any]]:
-    if not callable(policy):
-        raise TypeError(f"a policy is a callable (observation, key) -> action; got {policy!r}")
-    no_env: Any = None  # Only random actions and jrl's normalisers need one.
-    return flatten(policy, no_env)

@@ -9,6 +9,8 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
+from jrl._counts import check_count
+
 T = TypeVar("T")
 
 # How long closing waits for the item in progress. A source may block for ever.
@@ -26,8 +28,7 @@ def background(iterable: Iterable[T], size: int) -> "Background[T]":
         >>> list(background(range(3), size=2))
         [0, 1, 2]
     """
-    if not isinstance(size, int) or size < 1:
-        raise ValueError(f"size must be a positive integer, not {size!r}")
+    size = check_count(size, "size")
     return Background(_Producer(iter(iterable), size))
 
 

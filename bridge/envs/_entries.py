@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict
@@ -15,7 +16,11 @@ from jrl import specs
 from jrl.batch import Shape
 from jrl.envs._env import narrowed
 from jrl.envs._host import cast
+from jrl.envs._step_mdp import Key
 from jrl.specs import Box, Discrete
+
+# What StepCounter, RewardSum, InitTracker and TrajCounter add. A policy is not meant to see it.
+_BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count")
 
 
 class Member(NamedTuple):
@@ -104,6 +109,17 @@ class Entry:
         return td.set(step, self._put(group, depth + 1, batch, tensor))
 
 
+class Tree:
+    """Entries, nested as jrl shows them."""
+
+    def __init__(self, found: list[Entry], unwrap: bool) -> None:
+        tree = nest([entry.path for entry in found], found)
+        while unwrap and isinstance(tree, dict) and len(tree) == 1:
+            (tree,) = tree.values()
+        self.entries, self.structure = jax.tree.flatten(tree)
+        self.spec = jax.tree.unflatten(self.structure, [entry.spec for entry in self.entries])
+
+
 def entries(spec: Any, ndim: int, path: Path = (), shapes: tuple[Shape, ...] = ()) -> list[Entry]:
     """List the tensors that a TorchRL spec describes. Its first `ndim` axes are the envs'."""
     name = ".".join(map(str, path))
@@ -131,6 +147,29 @@ def entries(spec: Any, ndim: int, path: Path = (), shapes: tuple[Shape, ...] = (
     else:
         parts = {key: part for key, part in spec.items() if part is not None}
     return [e for key, part in parts.items() for e in entries(part, ndim, (*path, key), shapes)]
+
+
+def split_observed(
+    found: list[Entry], keys: Sequence[Key] | None
+) -> tuple[list[Entry], list[Entry]]:
+    """Tell the entries that the policy sees from the others."""
+    if keys is None:
+        seen = [entry for entry in found if entry.path[-1] not in _BOOKKEEPING]
+    else:
+        seen = []
+        for key in [keys] if isinstance(keys, str) else keys:
+            prefix = [key] if isinstance(key, str) else list(key)
+            under = [
+                e
+                for e in found
+                if [s for s in e.path if isinstance(s, str)][: len(prefix)] == prefix
+            ]
+            if not under:
+                raise KeyError(
+                    f"the env has no observation {key!r}: it has {[e.name for e in found]}"
+                )
+            seen += [entry for entry in under if entry not in seen]
+    return seen, [entry for entry in found if entry not in seen]
 
 
 def nest(paths: Sequence[Path], leaves: Sequence[Any]) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torchrl.envs import AutoResetEnv, EnvBase
 
-from bridge.envs._entries import Entry, entries, nest
+from bridge.envs._entries import Entry, Tree, entries, split_observed
 from jrl.batch import Batch
 from jrl.envs import Env
 from jrl.envs._env import check_signals, successor
@@ -20,8 +20,6 @@ from jrl.envs._step_mdp import Key
 from jrl.envs._transform import reward_spec
 from jrl.specs import Box, Discrete
 
-# What StepCounter, RewardSum, InitTracker and TrajCounter add. A policy is not meant to see it.
-_BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count")
 _FLAGS = ("done", "terminated", "truncated")
 
 
@@ -58,22 +56,11 @@ def from_torchrl(
     return _FromTorchRL(env, observation_keys, check)
 
 
-class _Tree:
-    """Entries, nested as jrl shows them."""
-
-    def __init__(self, found: list[Entry], unwrap: bool) -> None:
-        tree = nest([entry.path for entry in found], found)
-        while unwrap and isinstance(tree, dict) and len(tree) == 1:
-            (tree,) = tree.values()
-        self.entries, self.structure = jax.tree.flatten(tree)
-        self.spec = jax.tree.unflatten(self.structure, [entry.spec for entry in self.entries])
-
-
 class _FromTorchRL(HostEnv):
     def __init__(self, env: EnvBase, keys: Sequence[Key] | None, check: bool) -> None:
         self._env, self._batch, self.check = env, tuple(env.batch_size), check
         self.num_envs, ndim = math.prod(self._batch), len(self._batch)
-        observed, others = _split(entries(env.full_observation_spec, ndim), keys)
+        observed, others = split_observed(entries(env.full_observation_spec, ndim), keys)
         self._rewards = entries(env.full_reward_spec, ndim)
         flags = entries(env.full_done_spec, ndim)
         # The root's flags rule. Without them, an episode ends when any agent's does.
@@ -86,9 +73,9 @@ class _FromTorchRL(HostEnv):
             ("reward", 1)
         ]:
             others += self._rewards
-        self._observation = _Tree(observed, unwrap=True)
-        self._action = _Tree(entries(env.full_action_spec, ndim), unwrap=True)
-        self._extras = _Tree([_squeezed(entry) for entry in others], unwrap=False)
+        self._observation = Tree(observed, unwrap=True)
+        self._action = Tree(entries(env.full_action_spec, ndim), unwrap=True)
+        self._extras = Tree([_squeezed(entry) for entry in others], unwrap=False)
         self.observation_spec, self.action_spec = self._observation.spec, self._action.spec
         self.extras_spec = _renamed(self._extras.spec)
         self._reward_dtype = reward_spec().dtype
@@ -149,31 +136,10 @@ class _FromTorchRL(HostEnv):
         next_ = successor(self._read(self._observation, td), reward, terminated, truncated)
         return next_ | _renamed(self._read(self._extras, td))
 
-    def _read(self, tree: _Tree, td: Any) -> Any:
+    def _read(self, tree: Tree, td: Any) -> Any:
         return jax.tree.unflatten(
             tree.structure, [e.read(td, self._batch, self.check) for e in tree.entries]
         )
-
-
-def _split(found: list[Entry], keys: Sequence[Key] | None) -> tuple[list[Entry], list[Entry]]:
-    """Tell the entries that the policy sees from the others."""
-    if keys is None:
-        seen = [entry for entry in found if entry.path[-1] not in _BOOKKEEPING]
-    else:
-        seen = []
-        for key in [keys] if isinstance(keys, str) else keys:
-            prefix = [key] if isinstance(key, str) else list(key)
-            under = [
-                e
-                for e in found
-                if [s for s in e.path if isinstance(s, str)][: len(prefix)] == prefix
-            ]
-            if not under:
-                raise KeyError(
-                    f"the env has no observation {key!r}: it has {[e.name for e in found]}"
-                )
-            seen += [entry for entry in under if entry not in seen]
-    return seen, [entry for entry in found if entry not in seen]
 
 
 def _renamed(extras: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from jrl._counts import check_count
 from jrl.agents import _parameters, _policies
 from jrl.batch import Batch, Scalar, spread
 from jrl.collectors import Policy
@@ -171,11 +172,9 @@ class Agent(_Settings, abc.ABC):
 
     def _check(self) -> None:
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            least = 0 if field.name.endswith("warmup_steps") else 1
-            counts = field.metadata.get("static") and field.type is int
-            if counts and not (isinstance(value, int) and value >= least):
-                raise ValueError(f"'{field.name}' is {value!r}; expected an int, at least {least}")
+            if field.metadata.get("static") and field.type is int:
+                least = 0 if field.name.endswith("warmup_steps") else 1
+                check_count(getattr(self, field.name), field.name, least)
 
     def _head(self, head: Any, spec: Spec, *sizes: int, rngs: nnx.Rngs, **options: Any) -> Any:
         """One of `jrl.networks`' heads, behind an encoder unless the observation is a vector."""

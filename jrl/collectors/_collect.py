@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jrl._counts import check_count
 from jrl.batch import Batch
 from jrl.collectors._policy import Actor, Policy, Random, flatten
 from jrl.envs import Env
-from jrl.envs._env import positive
 from jrl.envs._transform import restart
 
 _CHUNK_BYTES = 1 << 16
@@ -82,7 +82,7 @@ def collect(env: Env, policy: Policy | None, state: State, steps: int) -> tuple[
         >>> batch["next"]["observation"].shape
         (16, 4, 4)
     """
-    return run(env, *flatten(policy, env), state, positive(steps, "steps"))
+    return run(env, *flatten(policy, env), state, check_count(steps, "steps"))
 
 
 def rollout(env: Env, policy: Policy | None, key: jax.Array, steps: int) -> Batch:

@@ -9,11 +9,11 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from jrl._counts import check_count
 from jrl.batch import Batch
 from jrl.collectors._collect import State, run, start
 from jrl.collectors._policy import Actor, Policy, flatten
 from jrl.envs import Env
-from jrl.envs._env import positive
 
 _GRACE_SECONDS = 3.0
 
@@ -58,8 +58,8 @@ class Collector:
         *,
         max_lag: int = 0,
     ) -> None:
-        self._env, self._steps = env, positive(steps, "steps")
-        self._max_lag = max_lag and positive(max_lag, "max_lag")
+        self._env, self._steps = env, check_count(steps, "steps")
+        self._max_lag = max_lag and check_count(max_lag, "max_lag")
         self.state = self._ahead = key if isinstance(key, State) else start(env, key)
         self.lag = self._version = 0
         self.policy = policy

@@ -57,18 +57,24 @@ class Random(NamedTuple):
 Actor: TypeAlias = Structure | Random
 
 
-def flatten(policy: Policy | None, env: Env) -> tuple[Actor, list[Any]]:
-    """Split a policy into what is static and its arrays. None stands for random actions."""
-    if policy is None:
-        leaves, treedef = jax.tree.flatten(env.action_spec)
-        return Random(treedef, tuple(leaves), env.num_envs), []
+def split(policy: Policy) -> tuple[Structure, list[Any]]:
+    """Split a policy into what is static and its arrays."""
     if not callable(policy):
         raise TypeError(f"a policy is a callable (observation, key) -> action; got {policy!r}")
     leaves, treedef = jax.tree.flatten(policy)
-    if normalizes(env) and is_frozen(treedef):
+    static = tuple(None if isinstance(leaf, _TRACED) else leaf for leaf in leaves)
+    return Structure(treedef, static), [leaf for leaf in leaves if isinstance(leaf, _TRACED)]
+
+
+def flatten(policy: Policy | None, env: Env) -> tuple[Actor, list[Any]]:
+    """`split` a policy that is to act in `env`. None stands for random actions."""
+    if policy is None:
+        leaves, treedef = jax.tree.flatten(env.action_spec)
+        return Random(treedef, tuple(leaves), env.num_envs), []
+    structure, arrays = split(policy)
+    if normalizes(env) and is_frozen(structure.treedef):
         raise ValueError(
             "both the env and the frozen policy normalise observations. "
             "Run the policy on jrl.envs.for_evaluation(env, policy)."
         )
-    static = tuple(None if isinstance(leaf, _TRACED) else leaf for leaf in leaves)
-    return Structure(treedef, static), [leaf for leaf in leaves if isinstance(leaf, _TRACED)]
+    return structure, arrays

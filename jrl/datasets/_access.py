@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jrl._counts import check_count
 from jrl._prefetch import background
 from jrl.batch import Batch
 
@@ -31,12 +32,6 @@ def _draw(key: jax.Array, size: int, batch_size: int, random: bool) -> jax.Array
     """A row of uniform indices and, if `random`, a row of draws."""
     limits = np.array([size, DRAWS][: 1 + random], np.int32)[:, None]
     return jax.random.randint(key, (len(limits), batch_size), 0, limits, jnp.int32)
-
-
-def check_count(value: Any, name: str, least: int = 1) -> None:
-    """Refuse an argument that is not a whole number, `least` or more."""
-    if not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be a whole number, at least {least}; got {value!r}")
 
 
 def generator(key: jax.Array) -> np.random.Generator:

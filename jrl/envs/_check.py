@@ -4,7 +4,8 @@ import jax
 import numpy as np
 
 from jrl import specs
-from jrl.envs._env import FLAG, Adapter, Env, positive
+from jrl._counts import check_count
+from jrl.envs._env import FLAG, Adapter, Env
 from jrl.envs._transform import layers, reward_spec
 
 
@@ -25,7 +26,7 @@ def check(env: Env, *, steps: int = 100, seed: int = 0) -> None:
     for adapter in unchecked:
         adapter.check = True
     try:
-        _check_rollout(env, positive(steps, "steps"), seed)
+        _check_rollout(env, check_count(steps, "steps"), seed)
     finally:
         for adapter in unchecked:
             adapter.check = False

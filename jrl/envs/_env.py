@@ -80,6 +80,7 @@ class Adapter(Env):
     """
 
     check: bool
+    _id: str | None = None  # What it was built from, by which a resumed run tells envs apart.
 
 
 def successor(observation: Any, reward: Any, terminated: Any, truncated: Any) -> Batch:
@@ -91,13 +92,6 @@ def successor(observation: Any, reward: Any, terminated: Any, truncated: Any) ->
         "truncated": truncated,
         "done": terminated | truncated,
     }
-
-
-def positive(value: Any, name: str) -> int:
-    """Return a count, or raise if it is not a whole number of at least 1."""
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"'{name}' must be a whole number of at least 1; got {value!r}")
-    return int(value)
 
 
 def narrowed(spec: Spec) -> Spec:

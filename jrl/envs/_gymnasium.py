@@ -9,8 +9,9 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from jrl._counts import check_count
 from jrl.batch import Batch
-from jrl.envs._env import Env, positive, successor
+from jrl.envs._env import Env, successor
 from jrl.envs._group import Group
 from jrl.envs._host import HostEnv
 from jrl.envs._vector import Vector
@@ -52,8 +53,8 @@ def from_gymnasium(
                 "or the env's options, pass an id or a factory."
             )
         return _GymnasiumEnv(_adopt(env), env.num_envs, check)
-    num_envs = positive(1 if num_envs is None else num_envs, "num_envs")
-    if workers and positive(workers, "workers") > num_envs:
+    num_envs = check_count(1 if num_envs is None else num_envs, "num_envs")
+    if workers and check_count(workers, "workers") > num_envs:
         raise ValueError(f"{workers} workers need at least as many envs; num_envs is {num_envs}")
     if isinstance(env, str):
         make = functools.partial(gymnasium.make, env, **kwargs)
@@ -68,7 +69,9 @@ def from_gymnasium(
             "For a single env, pass a function that builds it."
         )
     engine = Workers(make, num_envs, workers) if workers else Group(make, num_envs)
-    return _GymnasiumEnv(engine, num_envs, check)
+    built = _GymnasiumEnv(engine, num_envs, check)
+    built._id = env if isinstance(env, str) else None
+    return built
 
 
 def _adopt(env: VectorEnv) -> Vector | Group:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl import specs
+from jrl._counts import check_count
 from jrl._extras import require
 from jrl.envs._env import (
     Adapter,
@@ -18,7 +19,6 @@ from jrl.envs._env import (
     check_action_values,
     check_signals,
     narrowed,
-    positive,
     successor,
 )
 from jrl.specs import Box, Discrete, Spec
@@ -84,7 +84,8 @@ def from_gymnax(
         >>> from_gymnax("Pendulum-v1", num_envs=8).action_spec
         Box((1,), float32, low=-2.0, high=2.0)
     """
-    if isinstance(env, str):
+    name = env if isinstance(env, str) else None
+    if name is not None:
         env, _ = require("gymnax", "gymnax").make(env, **kwargs)
     elif kwargs:
         raise ValueError(f"{sorted(kwargs)} can only be given with an id: the env is already built")
@@ -107,7 +108,9 @@ def from_gymnax(
 
     observation_spec = _gymnax_spec(env.observation_space(params), "observation")
     action_spec = _gymnax_spec(env.action_space(params), "action")
-    return _JaxEnv(reset, advance, observation_spec, action_spec, num_envs, check)
+    built = _JaxEnv(reset, advance, observation_spec, action_spec, num_envs, check)
+    built._id = name
+    return built
 
 
 def _gymnax_spec(space: Any, name: str) -> Spec:
@@ -156,7 +159,7 @@ class _JaxEnv(Adapter):
         specs.entries(observation_spec, observation_spec, "observation")  # Raises on a bad spec.
         specs.entries(action_spec, action_spec, "action")
         self.observation_spec, self.action_spec = narrowed((observation_spec, action_spec))
-        self.num_envs, self.check = positive(num_envs, "num_envs"), check
+        self.num_envs, self.check = check_count(num_envs, "num_envs"), check
         self._reset, self._advance = jax.jit(jax.vmap(reset)), jax.jit(jax.vmap(advance))
 
     def reset(self, key: jax.Array) -> tuple[Any, Any]:

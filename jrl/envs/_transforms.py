@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jrl._counts import check_count
 from jrl.batch import Batch
-from jrl.envs._env import Step, positive
+from jrl.envs._env import Step
 from jrl.envs._transform import RewardTransform, Transform, raw_reward, reward_spec
 from jrl.specs import Box, Discrete, entries
 
@@ -19,7 +20,7 @@ class StepLimit(Transform):
     steps: int
 
     def _changed_specs(self) -> dict[str, Any]:
-        positive(self.steps, "steps")
+        check_count(self.steps, "steps")
         return {}
 
     def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
@@ -100,7 +101,7 @@ class FrameStack(Transform):
     frames: int
 
     def _changed_specs(self) -> dict[str, Any]:
-        positive(self.frames, "frames")
+        check_count(self.frames, "frames")
 
         def stacked(leaf: Box | Discrete) -> Box | Discrete:
             shape = (*leaf.shape, self.frames)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jrl._counts import check_count
 from jrl.batch import Batch, align, get, key_name, padding_mask
 from jrl.estimators._inputs import prepare, resolve_axis
 from jrl.estimators._recurrence import is_last
@@ -34,8 +35,7 @@ def n_step(
         >>> batch["steps_to_next_obs"].tolist()
         [2, 2, 1]
     """
-    if not isinstance(n, int) or n < 1:
-        raise ValueError(f"'n' is {n!r}; expected a whole number of at least 1")
+    check_count(n, "n")
     if "steps_to_next_obs" in batch:
         raise ValueError("the batch has 'steps_to_next_obs': it already spans several steps")
     reward, done, gamma = prepare(

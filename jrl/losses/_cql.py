@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from jrl._counts import check_count
 from jrl.batch import Batch, Scalar, get, per_sample
 from jrl.distributions import Categorical, Distribution
 from jrl.losses import _pieces
@@ -98,8 +99,7 @@ def cql(
             `step < warmup_steps` compiles once.
         target_entropy: By default, minus the size of the action's last axis.
     """
-    if num_random < 1:
-        raise ValueError(f"'num_random' is {num_random}; expected at least 1")
+    check_count(num_random, "num_random")
     batch, keys = clear_padding(batch), jax.random.split(key, 6)
     observation = get(batch, "observation")
     policy = policy_at(role(nets, "actor"), batch)

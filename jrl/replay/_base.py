@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jrl._counts import check_count
 from jrl.batch import Batch, Scalar
 from jrl.replay import _sum_tree
 from jrl.replay._frames import FrameStack
-from jrl.replay._layout import Layout, whole
+from jrl.replay._layout import Layout
 from jrl.replay._ops import Array, HostOps, Ops
 from jrl.replay._ring import Ring
 from jrl.replay._samplers import (
@@ -110,7 +111,7 @@ def plan(
     frames: FrameStack | Sequence[FrameStack],
 ) -> tuple[Store, Ring, Sampler]:
     """Check the settings of a new buffer, and lay it out without allocating anything."""
-    capacity, num_envs = whole("capacity", capacity), whole("num_envs", num_envs)
+    capacity, num_envs = check_count(capacity, "capacity"), check_count(num_envs, "num_envs")
     if capacity < num_envs:
         raise ValueError(f"a capacity of {capacity} cannot hold one step of {num_envs} envs")
     sampler = Uniform() if sampler is None else sampler
@@ -156,7 +157,7 @@ def read(ops: Ops, store: Store, ring: Ring, index: Array, n: int, gamma: Scalar
 
 
 def check_options(n_step: int, gamma: Scalar | None, beta: Scalar | None = None) -> None:
-    if whole("n_step", n_step) > 1 and gamma is None:
+    if check_count(n_step, "n_step") > 1 and gamma is None:
         raise ValueError("n_step needs the 'gamma' that the loss will use")
     if gamma is not None:
         check_number("gamma", gamma)

@@ -13,11 +13,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jrl import _files
+from jrl._counts import check_count
 from jrl._dtypes import narrow
 from jrl.batch import Batch, Scalar
 from jrl.replay import _base, _saving
 from jrl.replay._frames import FrameStack
-from jrl.replay._layout import Layout, whole
+from jrl.replay._layout import Layout
 from jrl.replay._ops import DeviceOps, expand
 from jrl.replay._ring import Ring
 from jrl.replay._samplers import Prioritized, Sampler, State, WithoutReplacement
@@ -120,7 +121,7 @@ class Buffer(_base.BaseBuffer):
         _base.check_options(n_step, gamma, beta)
         try:
             changed, batch = _sample(
-                self, key, whole("batch_size", batch_size), n_step, gamma, beta
+                self, key, check_count(batch_size, "batch_size"), n_step, gamma, beta
             )
         except (RuntimeError, ValueError):
             self._require_alive()
@@ -175,7 +176,7 @@ class Buffer(_base.BaseBuffer):
         _base.check_options(n_step, gamma)
         self._require_alive()
         self._require_data()
-        batch_size = whole("batch_size", batch_size)
+        batch_size = check_count(batch_size, "batch_size")
         lengths: Iterator[int] = itertools.repeat(batch_size)
         restart = {}
         if isinstance(self.sampler, WithoutReplacement):

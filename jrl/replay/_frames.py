@@ -10,8 +10,9 @@ the frame rings early, and then the oldest transitions are dropped early.
 import dataclasses
 import math
 
+from jrl._counts import check_count
 from jrl.batch import Shape
-from jrl.replay._layout import Layout, whole
+from jrl.replay._layout import Layout
 from jrl.replay._ops import Array, Ops
 from jrl.replay._ring import Ring
 
@@ -48,7 +49,7 @@ class FrameStack:
 
     def __post_init__(self) -> None:
         for name in ("length", "channels", "episode_length"):
-            object.__setattr__(self, name, whole(name, getattr(self, name)))
+            object.__setattr__(self, name, check_count(getattr(self, name), name))
 
 
 @dataclasses.dataclass(frozen=True)

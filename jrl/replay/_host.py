@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jrl import _files
+from jrl._counts import check_count
 from jrl.batch import Batch, Scalar
 from jrl.replay import _base, _saving
 from jrl.replay._frames import FrameStack
-from jrl.replay._layout import Layout, whole
+from jrl.replay._layout import Layout
 from jrl.replay._memmap import Folder
 from jrl.replay._ops import HostOps
 from jrl.replay._ragged import Ragged
@@ -138,7 +139,7 @@ class HostBuffer(_base.BaseBuffer):
     ) -> tuple["HostBuffer", Batch]:
         """As `Buffer.sample`. The same key draws other rows here than there."""
         _base.check_options(n_step, gamma, beta)
-        rng, batch_size = _generator(key), whole("batch_size", batch_size)
+        rng, batch_size = _generator(key), check_count(batch_size, "batch_size")
         with self._lock:
             changed, batch = self._sample(rng, batch_size, n_step, gamma, beta)
             self._state.update(changed)
@@ -177,7 +178,7 @@ class HostBuffer(_base.BaseBuffer):
         """As `Buffer.batches`. It sees later additions, but an epoch keeps to its first rows."""
         _base.check_options(n_step, gamma)
         self._require_data()
-        batch_size = whole("batch_size", batch_size)
+        batch_size = check_count(batch_size, "batch_size")
         rng = np.random.default_rng(HostOps.bits(_generator(key), 4))
         ring = self._ring
 

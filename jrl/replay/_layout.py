@@ -135,13 +135,6 @@ class Layout:
         return rows
 
 
-def whole(name: str, value: Any) -> int:
-    """Check a size."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"'{name}' is {value!r}; expected a static whole number of at least 1")
-    return int(value)
-
-
 def _fits(axes: Shape, num_envs: int) -> bool:
     return (len(axes) == 1 and num_envs == 1) or (len(axes) in (1, 2) and axes[-1] == num_envs)
 

@@ -7,9 +7,10 @@ from typing import Any, ClassVar, TypeAlias
 import jax
 import numpy as np
 
+from jrl._counts import check_count
 from jrl.batch import Scalar
 from jrl.replay import _shuffle, _sum_tree
-from jrl.replay._layout import Layout, whole
+from jrl.replay._layout import Layout
 from jrl.replay._ops import Array, Ops, any_set
 from jrl.replay._ring import Ring, Write
 
@@ -170,7 +171,7 @@ class Slices(Sampler):
 
     def _check(self, layout: Layout, ring: Ring) -> None:
         layout.require_endings("Slices")
-        if whole("length", self.length) > (steps := ring.capacity // ring.num_envs):
+        if check_count(self.length, "length") > (steps := ring.capacity // ring.num_envs):
             raise ValueError(f"slices of {self.length} steps cannot fit in {steps} steps per env")
 
     def _create(self, ops: Ops, ring: Ring) -> State:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from jrl import collectors, envs
-from jrl.envs._env import positive
+from jrl._counts import check_count
 
 _CHUNK = 50
 
@@ -29,7 +29,7 @@ def evaluate(
         >>> evaluate(None, envs.from_gymnasium("CartPole-v1", num_envs=2), episodes=3).shape
         (3,)
     """
-    episodes, env = positive(episodes, "episodes"), envs.for_evaluation(env, policy)
+    episodes, env = check_count(episodes, "episodes"), envs.for_evaluation(env, policy)
     state, running = collectors.start(env, jax.random.key(seed)), None
     quotas = np.array([len(range(i, episodes, env.num_envs)) for i in range(env.num_envs)])
     returns: list[list[float]] = [[] for _ in quotas]

@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jrl._counts import check_count
 from jrl.agents import Agent
-from jrl.envs._env import positive
 from jrl.specs import Spec
 from jrl.training import _tally
 from jrl.training._loops import RunState
@@ -40,7 +40,7 @@ def fit(
     source, loop = prepare(agent, env, steps, action_spec)
     if not source.compiled:
         raise TypeError("fit needs a JAX env or a dataset that fits the device; use jrl.train")
-    reports = min(positive(reports, "reports"), loop.total_rounds)
+    reports = min(check_count(reports, "reports"), loop.total_rounds)
     ends = np.arange(1, reports + 1) * loop.total_rounds // reports
 
     def until(state: RunState, end: Any) -> tuple[RunState, dict[str, jax.Array]]:

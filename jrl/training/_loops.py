@@ -106,8 +106,8 @@ class Offline(Loop):
 
 
 @dataclasses.dataclass(frozen=True)
-class OnPolicy(Loop):
-    """A round is one rollout, and one `update` on it."""
+class Online(Loop):
+    """A round collects one rollout, and improves on it."""
 
     env: Env
 
@@ -128,12 +128,20 @@ class OnPolicy(Loop):
         state, tally = self._improve(agent, dataclasses.replace(state, episodes=running), batch)
         return state, tally | _tally.of_episodes(episodes)
 
+    @abc.abstractmethod
+    def _improve(self, agent: Any, state: RunState, batch: Batch) -> tuple[RunState, Tally]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class OnPolicy(Online):
+    """A round makes one `update` on its rollout."""
+
     def _improve(self, agent: Any, state: RunState, batch: Batch) -> tuple[RunState, Tally]:
         return self._update(agent, state, batch, self._key(state))[:2]
 
 
 @dataclasses.dataclass(frozen=True)
-class OffPolicy(OnPolicy):
+class OffPolicy(Online):
     """A round adds one rollout to the buffer, then updates on samples from it."""
 
     def new_buffer(self, agent: OffPolicyAgent) -> Buffer:

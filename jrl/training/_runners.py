@@ -9,7 +9,7 @@ from jrl import collectors
 from jrl.batch import Batch
 from jrl.datasets import Dataset
 from jrl.training import _tally
-from jrl.training._loops import Loop, Offline, OnPolicy, RunState
+from jrl.training._loops import Loop, Offline, Online, RunState
 from jrl.training._sources import Source
 from jrl.training._tally import Tally
 
@@ -45,7 +45,7 @@ def advance(
     flat, tally = Flat.of(dataclasses.replace(state, collector=None)), Flat.of({})
     policy = _behaviour(loop, settings, flat)
     for rounds in range(first, first + count):
-        if isinstance(loop, OnPolicy):
+        if isinstance(loop, Online):
             collector, batch = collectors.collect(loop.env, policy, collector, agent.rollout_steps)
         elif isinstance(source.data, Dataset):
             batch = source.data.sample(_sampling_key(key, rounds), agent.batch_size)
@@ -63,7 +63,7 @@ _sampling_key = jax.jit(Offline.sampling_key)
 
 @jax.jit(static_argnums=0)
 def _behaviour(loop: Loop, agent: Flat, state: Flat) -> Flat | None:
-    return Flat.of(loop.behaviour(agent.tree, state.tree)) if isinstance(loop, OnPolicy) else None
+    return Flat.of(loop.behaviour(agent.tree, state.tree)) if isinstance(loop, Online) else None
 
 
 @jax.jit(static_argnums=0)

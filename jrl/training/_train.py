@@ -13,10 +13,10 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jrl import envs
+from jrl._counts import check_count
 from jrl.agents import Agent
 from jrl.batch import DATA_AXIS
 from jrl.collectors import Policy
-from jrl.envs._env import positive
 from jrl.specs import Spec
 from jrl.training import _runners, _tally
 from jrl.training._directory import Directory, Row
@@ -83,7 +83,7 @@ def train(
         ValueError: `directory` holds a run with other settings. The message names them.
     """
     source, loop = prepare(agent, env, steps, action_spec)
-    every = steps // _REPORTS if report_every is None else positive(report_every, "report_every")
+    every = steps // _REPORTS if report_every is None else check_count(report_every, "report_every")
     every = max(1, every // loop.steps_per_round)
     if tensorboard and directory is None:
         raise ValueError("tensorboard=True needs a 'directory'")
@@ -133,7 +133,7 @@ def prepare(agent: Agent, env: Any, steps: int, action_spec: Spec | None) -> tup
     """Check the arguments that `train` and `fit` share."""
     if not isinstance(agent, Agent):
         raise TypeError(f"expected an agent, such as jrl.agents.PPO(); got {agent!r}")
-    if positive(steps, "steps") > _MAX_STEPS:
+    if check_count(steps, "steps") > _MAX_STEPS:
         raise ValueError(
             f"'steps' is {steps:,}; steps are counted in 32 bits, up to {_MAX_STEPS:,}"
         )
@@ -153,7 +153,8 @@ def _start(agent: Agent, source: Source, loop: Loop, seed: int) -> RunState:
     return start_collecting(source.env, state) if source.env and not source.compiled else state
 
 
-@jax.jit(static_argnums=(2, 3, 4, 5))
+# It runs once, so optimising it fully would cost more than it saves.
+@jax.jit(static_argnums=(2, 3, 4, 5), compiler_options={"xla_backend_optimization_level": 1})
 def _first_state(
     agent: Agent, seed: Any, loop: Loop, spec_leaves: Any, structure: Any, env: Any
 ) -> RunState:

@@ -1,0 +1,12 @@
+"""The one check of an argument that counts something."""
+
+from typing import Any
+
+import numpy as np
+
+
+def check_count(value: Any, name: str, least: int = 1) -> int:
+    """Return `value` as an int, or raise if it is not a whole number, `least` or more."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"'{name}' must be a whole number of at least {least}; got {value!r}")
+    return int(value)
