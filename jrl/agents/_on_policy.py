@@ -13,6 +13,7 @@ from jrl.collectors import Policy
 from jrl.estimators import gae
 from jrl.losses._pieces import Info, Nets
 from jrl.networks._mlp import Activation
+from jrl.replay._shuffle import permutation
 from jrl.specs import Discrete, Spec
 
 
@@ -73,7 +74,7 @@ class OnPolicyAgent(Agent):
             return self._descend(state, jax.tree.map(lambda x: x[rows], samples), key, progress)
 
         def shuffled(key: jax.Array) -> jax.Array:
-            rows = jax.random.permutation(key, count) if self.minibatches > 1 else jnp.arange(count)
+            rows = permutation(key, count) if self.minibatches > 1 else jnp.arange(count)
             return rows[: count - count % self.minibatches]
 
         steps = self.epochs * self.minibatches

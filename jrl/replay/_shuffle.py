@@ -7,6 +7,7 @@ network on a grid of just over `size` cells, applied again wherever it lands bey
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jrl.replay._ops import Array, DeviceOps, HostOps, Ops
@@ -14,6 +15,11 @@ from jrl.replay._ops import Array, DeviceOps, HostOps, Ops
 ROUNDS = 8
 _LEAST_SIDE = 4  # Narrower grids mix too slowly.
 _BLOCK = 16_384
+
+
+def permutation(key: jax.Array, size: int) -> jax.Array:
+    """As `jax.random.permutation`, whose sort would be a seventh of a small PPO round on a CPU."""
+    return _permute(DeviceOps, jax.random.bits(key, (ROUNDS,), np.uint32), size, jnp.arange(size))
 
 
 def shuffled(ops: Ops, seed: Array, size: Array, position: Array, count: int) -> Array:

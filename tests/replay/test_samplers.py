@@ -244,3 +244,13 @@ def test_slices_keep_to_one_env(kind):
 def test_a_write_as_large_as_the_buffer_can_all_be_drawn(kind, sampler):
     _, batch = filled(kind, 4, sampler=sampler).sample(key(0), 100)
     assert set(batch["action"].ravel().tolist()) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_a_minibatch_order_is_a_permutation_that_favours_no_row(size):
+    orders = np.asarray(
+        jax.vmap(lambda k: _shuffle.permutation(k, size))(jax.random.split(key(0), 4000))
+    )
+    assert (np.sort(orders) == np.arange(size)).all()
+    if size > 1:
+        assert stats.chisquare(np.bincount(orders[:, 0] * 7 // size, minlength=7)).pvalue > 1e-3
