@@ -23,6 +23,7 @@ Shape: TypeAlias = tuple[int, ...]
 Scalar: TypeAlias = float | jax.Array
 
 DATA_AXIS = "jrl_data"
+MASK_KEYS = ("mask", "collector.mask", "shifted_valid")
 
 _REQUIRED: Any = object()
 
@@ -67,7 +68,7 @@ def per_sample(value: ArrayLike, shape: Shape, name: str) -> jax.Array:
 def padding_mask(batch: Mapping[str, Any]) -> jax.Array | None:
     """True on real samples: `mask`, and TorchRL's own two keys for it. None if there is no mask."""
     mask = None
-    for key in ("mask", "collector.mask", "shifted_valid"):
+    for key in MASK_KEYS:
         if (found := get(batch, key, None)) is not None:
             found = jnp.asarray(found, bool)
             mask = found if mask is None else mask & per_sample(found, mask.shape, key)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
-from jrl.batch import Batch, Shape
+from jrl.batch import MASK_KEYS, Batch, Shape
 from jrl.replay._frames import FrameStack, Pool
 from jrl.replay._layout import Layout
 from jrl.replay._ops import Array, Ops, any_set, expand
@@ -116,6 +116,9 @@ class Store:
             raise ValueError("the buffer holds 'steps_to_next_obs': it already spans several steps")
         window = ring.window(ops, index, n)
         ends = self.ended(ops, window) | (ring.age(window) < ring.num_envs)
+        for i, field in enumerate(layout.fields):
+            if field.name in MASK_KEYS and field.shape in ((), (1,)):  # Padding ends a window too.
+                ends = ends | xp.roll(~any_set([self._leaf(ops, i, window)], window.ndim), -1, -1)
         inside = ends.cumsum(-1) == ends
         steps = inside.sum(-1, dtype="int32")
         last = (index + (steps - 1) * ring.num_envs) % ring.capacity

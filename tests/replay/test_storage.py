@@ -141,11 +141,12 @@ def test_bad_reads_are_refused(kind):
             buffer.read([0, index])
 
 
-@pytest.mark.parametrize("n", [2, 3, 20])
-def test_n_step_reads_match_the_estimator_on_what_is_held(kind, n):
+@pytest.mark.parametrize(("n", "padded"), [(2, False), (3, False), (3, True), (20, False)])
+def test_n_step_reads_match_the_estimator_on_what_is_held(kind, n, padded):
     ids = np.arange(39).reshape(13, 3)
     rollout = steps(ids, np.random.default_rng(0).random(ids.shape) < 0.2)
-    buffer = kind.create(EXAMPLE, 27, num_envs=3).add(rollout)
+    rollout |= {"mask": ids % 5 > 0} if padded else {}
+    buffer = kind.create(part(rollout, (0, 0)), 27, num_envs=3).add(rollout)
     expected = estimators.n_step(part(rollout, slice(4, None)), n=n, gamma=0.9, time_axis=0)
     actual = contents(buffer, n_step=n, gamma=0.9)
     reward, expected_reward = (batch["next"].pop("reward") for batch in (actual, expected))
