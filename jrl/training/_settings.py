@@ -10,6 +10,7 @@ import numpy as np
 
 from jrl.agents import Agent
 from jrl.batch import key_name
+from jrl.envs._env import Adapter
 from jrl.envs._transform import Transform, layers
 from jrl.specs import Box, Discrete, Spec
 from jrl.training._sources import Source
@@ -32,6 +33,8 @@ def describe(agent: Agent, source: Source, steps: int, seed: int) -> dict[str, A
     }
     if source.env is not None:
         transforms = [_plain(layer) for layer in layers(source.env) if isinstance(layer, Transform)]
+        *_, innermost = layers(source.env)
+        settings["env"] = innermost._id if isinstance(innermost, Adapter) else None
         return settings | {"num_envs": source.env.num_envs, "transforms": transforms}
     if hasattr(source.data, "sample"):
         return settings | {"dataset": {"size": len(source.data), "digest": _digest(source.data)}}
@@ -40,6 +43,8 @@ def describe(agent: Agent, source: Source, steps: int, seed: int) -> dict[str, A
 
 def differences(stored: Any, given: Any, name: str = "") -> list[str]:
     """Name each stored setting that has another value now."""
+    if name == "env" and None in (stored, given):  # Only an env that was built from an id has one.
+        return []
     if not (isinstance(stored, dict) and isinstance(given, dict)):
         return [] if stored == given else [f"'{name}' was {stored} and is {given}"]
     # An option that is newer than the run has no stored value to differ from.

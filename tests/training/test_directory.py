@@ -86,6 +86,12 @@ def test_other_settings_are_refused_by_name(finished):
         jrl.train(jrl.agents.DQN(gamma=0.9), child.cartpole().env, steps=640, directory=finished[0])
 
 
+def test_another_env_with_the_same_specs_is_refused(finished):
+    env = jrl.envs.from_gymnasium("CartPole-v0")
+    with pytest.raises(ValueError, match="'env' was CartPole-v1 and is CartPole-v0"):
+        jrl.train(jrl.agents.DQN(), env, steps=640, directory=finished[0])
+
+
 def test_damaged_and_newer_files_are_refused_by_name(finished, tmp_path):
     directory = shutil.copytree(finished[0], tmp_path / "run")
     shutil.rmtree(directory / "checkpoints/640/state")
