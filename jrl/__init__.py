@@ -24,6 +24,7 @@ __all__ = [
     "replay",
     "specs",
     "train",
+    "training",
 ]
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
         networks,
         replay,
         specs,
+        training,
     )
     from jrl.networks import Networks
     from jrl.training import evaluate, train
