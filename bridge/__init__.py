@@ -53,9 +53,15 @@ else:
         ".sources": ("prefetch",),
         ".weights": ("weights_to_jax", "weights_to_torch"),
     }
-    __getattr__ = lazy_attributes(
+    _NEED_TORCHRL = (".envs", ".estimators", ".policies", ".replay")
+    _load = lazy_attributes(
         __name__, {name: f"{home}:{name}" for home, names in _HOMES.items() for name in names}
     )
+
+    def __getattr__(name: str) -> object:
+        if any(name in _HOMES[home] for home in _NEED_TORCHRL):
+            require("torchrl", "torch")
+        return _load(name)
 
 
 def __dir__() -> list[str]:

@@ -1,18 +1,34 @@
 """Imports of optional dependencies."""
 
 import importlib
+import importlib.metadata
+import json
 from types import ModuleType
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or say which of the project's extras provides it."""
+    """Import `module`, or say how to install the extra that provides it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name is None or not f"{module}.".startswith(f"{error.name}."):
             raise  # The package is there, but something that it needs is not.
         raise ModuleNotFoundError(
-            f"this needs '{module}', which comes with jrl's '{extra}' extra. "
-            f'In your clone of jrl, run: pip install ".[{extra}]"',
+            f"this needs '{module}', which comes with jrl's '{extra}' extra. {_advice(extra)}",
             name=error.name,
         ) from error
+
+
+def _advice(extra: str) -> str:
+    """Name the place that jrl was installed from: on PyPI, the bare name is someone else's."""
+    try:
+        record = importlib.metadata.distribution("jrl").read_text("direct_url.json")
+    except importlib.metadata.PackageNotFoundError:
+        record = None
+    origin = json.loads(record or "{}")
+    if not origin or "dir_info" in origin:
+        editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
+        return f'In your clone of jrl, run: pip install {editable}".[{extra}]"'
+    url, vcs = origin["url"], origin.get("vcs_info")
+    url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}" if vcs else url
+    return f'Run: pip install "jrl[{extra}] @ {url}"'
