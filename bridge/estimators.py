@@ -93,7 +93,7 @@ def _on_jrl_kernels(method: Callable[..., Any]) -> Callable[..., Any]:
     if _KERNELS.keys().isdisjoint(method.__code__.co_names):
         raise ImportError(
             f"this TorchRL's {method.__qualname__} calls no function that bridge can replace. "
-            "Install the version in constraints.txt."
+            "Install TorchRL 0.15."
         )
     copy = types.FunctionType(
         method.__code__, method.__globals__ | _KERNELS, None, method.__defaults__

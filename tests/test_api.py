@@ -26,7 +26,8 @@ def signature(function):
     found = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()]
     plain = found.replace(parameters=parameters, return_annotation=found.empty)
-    return re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(plain))
+    named = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(plain))
+    return re.sub(r"<object object at \w+>", "...", named)
 
 
 def is_ours(value):

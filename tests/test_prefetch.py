@@ -91,5 +91,5 @@ def test_the_thread_inherits_the_callers_jax_settings():
 
 @pytest.mark.parametrize("size", [0, -1, 1.5])
 def test_a_bad_size_is_refused(size):
-    with pytest.raises(ValueError, match="'size' must be a whole number"):
+    with pytest.raises(ValueError, match=r"'size' is .*; expected a whole number"):
         background([], size)

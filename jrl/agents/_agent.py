@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self, dataclass_transform
 
@@ -55,7 +56,7 @@ class _Settings:
     def __init_subclass__(cls) -> None:
         inherited = dict(getattr(cls, "__dataclass_fields__", {}))
         for name, field in inherited.items():  # A new default leaves a static setting static.
-            if field.metadata.get("static") and name in vars(cls).get("__annotations__", ()):
+            if field.metadata.get("static") and name in inspect.get_annotations(cls):
                 default = vars(cls)[name]
                 setattr(cls, name, static(getattr(default, "default", default)))
         jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))

@@ -177,7 +177,7 @@ def test_a_host_env_refuses_an_old_state_a_trace_and_use_after_closing():
             ValueError,
             "same env twice",
         ),
-        (lambda: host_counter(0), ValueError, "'num_envs' must be"),
+        (lambda: host_counter(0), ValueError, "'num_envs' is 0"),
         (lambda: host_counter(2, workers=3), ValueError, "3 workers need"),
         (lambda: envs.from_gymnasium(SyncVectorEnv([echo]), 2), ValueError, "already built"),
         (

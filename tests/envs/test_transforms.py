@@ -164,8 +164,8 @@ def test_normalisation_leaves_pixels_alone():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda env: envs.StepLimit(env, 0), "'steps' must be"),
-        (lambda env: envs.FrameStack(env, 1.5), "'frames' must be"),
+        (lambda env: envs.StepLimit(env, 0), "'steps' is 0"),
+        (lambda env: envs.FrameStack(env, 1.5), "'frames' is 1.5"),
         (lambda env: envs.ClipReward(env, 1, 0), "low <= high"),
         (lambda env: envs.NormalizeReward(env, gamma=2), "'gamma' must"),
         (lambda env: envs.NormalizeObservation(env, clip=0), "'clip' must"),

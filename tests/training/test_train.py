@@ -115,5 +115,5 @@ def test_misuse_is_named():
         train(PPO(), "CartPole-v1", steps=10)
     with pytest.raises(TypeError, match="expected an agent"):
         train(PPO, env, steps=10)
-    with pytest.raises(ValueError, match="'steps' must be a whole number"):
+    with pytest.raises(ValueError, match=r"'steps' is .*; expected a whole number"):
         train(PPO(), env, steps=0)
