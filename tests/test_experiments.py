@@ -6,6 +6,8 @@ import json
 import pytest
 import tyro
 
+import jrl
+from experiments import learning
 from experiments.benchmarks.harness import Contender, Report
 
 
@@ -82,3 +84,32 @@ def test_the_harness_takes_contenders_in_turn_and_reports_each_librarys_best(cap
     assert [len(timing.rounds) for timing in best.values()] == [2, 2]
     assert "| wanted | b |" in capsys.readouterr().out
     assert {"median", "spread", "compile_time"} <= report.cases[0]["timings"][0].keys()
+
+
+def test_the_summary_gives_each_peers_range_against_its_best_setting(script, tmp_path):
+    def case(*medians):
+        pairs = zip(("jrl", "TorchRL", "TorchRL"), medians, strict=True)
+        return {"case": "gae", "timings": [{"library": x, "median": t} for x, t in pairs]}
+
+    with pytest.raises(SystemExit, match="no results"):
+        script("benchmarks.summary --folder .")
+    machine = {"processor": "any", "cores": 2, "device": "cpu"}
+    results = {"machine": machine, "cases": [case(1, 500, 120), case(4, 2, 3)]}
+    (tmp_path / "estimators.json").write_text(json.dumps(results))
+    assert "| estimators | TorchRL | 2 | 0.5 to 120× |" in script("benchmarks.summary --folder .")
+    assert (tmp_path / "summary.png").exists()
+
+
+def test_the_learning_table_keeps_results_while_the_settings_stay(script, monkeypatch):
+    def tasks(**settings):
+        agent = jrl.agents.A2C(hidden=(4,), **settings)
+        monkeypatch.setattr(
+            learning, "TASKS", [learning.Task(agent, "CartPole-v1", 1, None, seeds=1)]
+        )
+
+    tasks()
+    progress, *table = script("learning").splitlines()
+    assert f"| A2C | CartPole-v1 | 1 | `hidden=(4,)` | {progress.split()[-1]} |" in table[2]
+    assert script("learning").splitlines() == table
+    tasks(gamma=0.5)
+    assert "`gamma=0.5` |  |" in script("learning --libraries")

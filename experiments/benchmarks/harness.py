@@ -178,8 +178,8 @@ class Report:
             name = f"{timing.library} ({timing.variant})" if timing.variant else timing.library
             rate = f"{work[0] / timing.median:,.0f} {work[1]}/s" if work else ""
             print(
-                f"| {case} | {name} | {_duration(timing.median)} | {timing.spread:.0%} "
-                f"| {_duration(timing.compile_time)} | {rate} | {timing.median / reference:.2f}x |",
+                f"| {case} | {name} | {duration(timing.median)} | {timing.spread:.0%} "
+                f"| {duration(timing.compile_time)} | {rate} | {timing.median / reference:.2f}x |",
                 flush=True,
             )
         self.cases.append({"case": case, "work": work, "timings": [*map(_as_json, timings)]})
@@ -203,7 +203,7 @@ def _as_json(timing: Timing) -> dict[str, Any]:
     return dataclasses.asdict(timing) | derived
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for scale, unit in ((1.0, "s"), (1e-3, "ms")):
         if seconds >= 0.9995 * scale:
             return f"{seconds / scale:.3g} {unit}"
@@ -222,11 +222,11 @@ def _machine() -> dict[str, Any]:
     } | {name: installed[name] for name in _PACKAGES + _PEERS if name in installed}
 
 
-def main(run: Callable[[Report], None]) -> None:
+def main(run: Callable[[Report], None], rounds: int = 9) -> None:
     """Give a benchmark its command line, and write its JSON."""
     default = Path("runs/benchmarks") / Path(sys.argv[0]).with_suffix(".json").name
 
-    def command(only: str = "", rounds: int = 9, output: Path = default) -> None:
+    def command(only: str = "", rounds: int = rounds, output: Path = default) -> None:
         """Time jrl beside its peers.
 
         Args:

@@ -1,0 +1,94 @@
+"""All the benchmarks that have been run, as one table and one chart of speed-ups."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tyro
+from matplotlib.figure import Figure
+
+
+class Row(NamedTuple):
+    """The cases of a benchmark that match a pattern, against one contender."""
+
+    label: str
+    benchmark: str
+    cases: str
+    peer: str
+
+
+_MAIN = "^update (dqn|sac|cql|iql|ppo)"
+ROWS = (
+    Row("estimators", "estimators", "", "TorchRL"),
+    Row("estimators", "estimators", "", "rlax"),
+    Row("the five main updates", "losses", _MAIN, "TorchRL eager"),
+    Row("the five main updates", "losses", _MAIN, "TorchRL compiled"),
+    Row("drop-in estimators", "bridge", "", "TorchRL"),
+    Row("replay on the host", "replay", "", "TorchRL"),
+    Row("replay on the device", "replay", "", "flashbax"),
+    Row("envs and collectors", "envs", "^(?!step_mdp)", "TorchRL"),
+    Row("Atari batches", "datasets", "", "TorchRL"),
+    Row("trajectory windows", "datasets", "", "DataLoader"),
+    *(Row("PPO, end to end", "training", "^PPO", x) for x in ("TorchRL", "SB3", "SBX", "rejax")),
+    *(Row("SAC, end to end", "training", "^SAC", x) for x in ("SB3", "SBX", "rejax")),
+)
+
+
+def speed_ups(row: Row, cases: list[dict[str, Any]]) -> list[float]:
+    """The peer's best median over that of the first contender, which is jrl, for each case."""
+
+    def best(timings: list[dict[str, Any]], library: str) -> float:
+        return min(timing["median"] for timing in timings if timing["library"] == library)
+
+    chosen = (case.get("timings", []) for case in cases if re.search(row.cases, case["case"]))
+    return sorted(
+        best(timings, row.peer) / best(timings, timings[0]["library"])
+        for timings in chosen
+        if any(timing["library"] == row.peer for timing in timings)
+    )
+
+
+def draw(found: dict[Row, list[float]], machine: str, output: Path) -> None:
+    figure = Figure(figsize=(8, 1.2 + 0.28 * len(found)), layout="constrained")
+    axes = figure.subplots()
+    for y, ratios in enumerate(found.values()):
+        colors = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
+        axes.scatter(ratios, [y] * len(ratios), c=colors, alpha=0.7, linewidths=0, zorder=2)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", ylim=(len(found) - 0.4, -0.6), xlabel="jrl's speed ÷ the peer's")
+    axes.set_yticks(range(len(found)), [f"{row.label}: {row.peer}" for row in found])
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_title(f"One dot for each case. {machine}", fontsize="medium")
+    axes.grid(alpha=0.3)
+    figure.savefig(output, dpi=120)
+
+
+def main(folder: Path = Path("runs/benchmarks")) -> None:
+    """Print the table, and draw summary.png beside the results.
+
+    Args:
+        folder: Where the benchmarks wrote their JSON.
+    """
+    results = {file.stem: json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))}
+    found = {
+        row: ratios
+        for row in ROWS
+        if (ratios := speed_ups(row, results.get(row.benchmark, {}).get("cases", [])))
+    }
+    if not found:
+        raise SystemExit(f"{folder} has no results. Run: make bench")
+    print("| work | peer | cases | jrl is faster by |\n|---|---|--:|--:|")
+    for row, ratios in found.items():
+        ends = dict.fromkeys(f"{float(f'{ratio:.2g}'):g}" for ratio in (ratios[0], ratios[-1]))
+        print(f"| {row.label} | {row.peer} | {len(ratios)} | {' to '.join(ends)}× |")
+    machines = {
+        "{processor}, {cores} cores; JAX on {device}".format(**result["machine"])
+        for result in results.values()
+    }
+    draw(found, " and ".join(sorted(machines)), folder / "summary.png")
+    print(f"\nChart: {folder / 'summary.png'}")
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

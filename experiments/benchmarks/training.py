@@ -1,0 +1,51 @@
+"""Whole training runs, beside TorchRL, Stable-Baselines3, SBX and rejax, with equal settings.
+
+Each contender is a process of its own, and takes part on one thread and on all. The peers need
+`make peers`.
+"""
+
+import contextlib
+import functools
+import os
+
+from experiments.benchmarks.harness import Contender, Report, main
+from experiments.libraries.job import Job
+from experiments.libraries.remote import job_for, remote
+from jrl.agents import PPO, SAC
+
+_SAC = SAC(warmup_steps=0)
+_WIDE = PPO(rollout_steps=64, epochs=8, minibatches=16)  # rejax's defaults.
+CASES: dict[str, tuple[Job, tuple[str, ...]]] = {
+    "PPO, 8 Gymnasium CartPoles": (
+        job_for(PPO(), "CartPole-v1", 10_240, num_envs=8),
+        ("TorchRL", "SB3", "SBX"),
+    ),
+    "PPO, 8 gymnax CartPoles": (
+        job_for(PPO(), "CartPole-v1", 102_400, num_envs=8, gymnax=True),
+        ("rejax",),
+    ),
+    "PPO, 64 gymnax CartPoles": (
+        job_for(_WIDE, "CartPole-v1", 131_072, num_envs=64, gymnax=True),
+        ("rejax",),
+    ),
+    "SAC, Gymnasium Pendulum": (job_for(_SAC, "Pendulum-v1", 300), ("SB3", "SBX")),
+    "SAC, gymnax Pendulum": (job_for(_SAC, "Pendulum-v1", 300, gymnax=True), ("rejax",)),
+}
+
+
+def run(report: Report) -> None:
+    for case, (job, peers) in CASES.items():
+        if not report.wants(case):
+            continue
+        with contextlib.ExitStack() as stack:
+            contenders = []
+            for library in ("jrl", *peers):
+                for threads in sorted({1, os.cpu_count() or 1}):
+                    call = stack.enter_context(remote(library, job, threads))
+                    train = functools.partial(call, "train")
+                    contenders.append(Contender(library, train, f"{threads} thr"))
+            report.compare(case, contenders, work=(job.steps, "steps"))
+
+
+if __name__ == "__main__":
+    main(run, rounds=5)

@@ -1,0 +1,98 @@
+"""Stable-Baselines3, and SBX, which has the same interface over JAX."""
+
+import types
+from typing import Any
+
+import gymnasium
+import numpy as np
+import stable_baselines3
+import torch
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from experiments.libraries.job import Job
+
+
+class SB3:
+    def __init__(self, job: Job) -> None:
+        self.job, s = job, types.SimpleNamespace(**job.settings)
+        self.env = DummyVecEnv([lambda: gymnasium.make(job.env)] * job.num_envs)
+        if job.normalize:
+            self.env = VecNormalize(self.env, gamma=s.gamma)
+        library, policy = self.parts(s.activation)
+        self.model = getattr(library, job.algorithm)(
+            "MlpPolicy",
+            self.env,
+            learning_rate=(lambda left: left * s.learning_rate) if s.anneal else s.learning_rate,
+            gamma=s.gamma,
+            policy_kwargs={"net_arch": s.hidden} | policy,
+            seed=job.seed,
+            **(_on_policy if job.algorithm in ("PPO", "A2C") else _off_policy)(job, s, self.env),
+        )
+
+    def parts(self, activation: str) -> tuple[Any, Any]:
+        """The module with the algorithms, and its options for the policy."""
+        torch.distributions.Distribution.set_default_validate_args(False)
+        layer = {"relu": torch.nn.ReLU, "tanh": torch.nn.Tanh}[activation]
+        return stable_baselines3, {"activation_fn": layer, "optimizer_kwargs": {"fused": True}}
+
+    def train(self) -> None:
+        self.model.learn(self.job.steps, reset_num_timesteps=False, log_interval=None)
+
+    def act(self, observations: np.ndarray) -> np.ndarray:
+        seen = self.env.normalize_obs(observations) if self.job.normalize else observations
+        return self.model.predict(seen, deterministic=True)[0]
+
+
+class SBX(SB3):
+    def parts(self, activation: str) -> tuple[Any, Any]:
+        import jax
+        import sbx
+
+        return sbx, {"activation_fn": getattr(jax.nn, activation)}
+
+    def train(self) -> None:
+        import jax
+
+        super().train()
+        jax.block_until_ready(self.model.policy.actor_state)
+
+
+def _on_policy(job: Job, s: Any, env: Any) -> dict[str, Any]:
+    options = {
+        "n_steps": s.rollout_steps,
+        "gae_lambda": s.lmbda,
+        "ent_coef": s.entropy_coeff,
+        "vf_coef": s.critic_coeff,
+        "max_grad_norm": s.max_grad_norm,
+        "normalize_advantage": s.normalize_advantage,
+    }
+    if job.algorithm == "A2C":
+        return options | {"use_rms_prop": False}
+    size = s.rollout_steps * job.num_envs // s.minibatches
+    return options | {"batch_size": size, "n_epochs": s.epochs, "clip_range": s.clip_epsilon}
+
+
+def _off_policy(job: Job, s: Any, env: Any) -> dict[str, Any]:
+    options = {
+        "buffer_size": min(s.buffer_size, job.steps),
+        "learning_starts": s.warmup_steps,
+        "batch_size": s.batch_size,
+        "tau": s.tau,
+        "n_steps": s.n_step,
+        "train_freq": s.rollout_steps,
+        "gradient_steps": round(s.rollout_steps * job.num_envs * s.updates_per_step),
+    }
+    if job.algorithm == "DQN":
+        # Its targets move once a vector step, not once an update. It has no double DQN.
+        return options | {
+            "target_update_interval": job.num_envs,
+            "tau": 1 - (1 - s.tau) ** (job.num_envs * s.updates_per_step),
+            "exploration_fraction": s.exploration_fraction,
+            "exploration_final_eps": s.epsilon,
+            "max_grad_norm": s.max_grad_norm,
+        }
+    if job.algorithm in ("TD3", "DDPG"):
+        zeros = np.zeros(env.action_space.shape)
+        return options | {"action_noise": NormalActionNoise(zeros, zeros + s.exploration_noise)}
+    return options
