@@ -31,7 +31,7 @@ def to_jax(data: Any, *, device: Placement = None, copy: bool = True) -> Any:
     Raises:
         ValueError: A 64-bit value does not fit the 32 bits that JAX holds unless x64 is on.
 
-    Example:
+    Examples:
         >>> from tensordict import TensorDict
         >>> to_jax(TensorDict(action=torch.tensor([0, 1]), batch_size=[2]))
         {'action': Array([0, 1], dtype=int32)}
@@ -76,7 +76,7 @@ def to_torch(
         ValueError: A shape does not start with the batch size, or a value does not fit its dtype
             in `like`.
 
-    Example:
+    Examples:
         >>> from tensordict import TensorDict
         >>> td = TensorDict(action=torch.tensor([0, 1]), batch_size=[2], names=["time"])
         >>> back = to_torch(to_jax(td), like=td)

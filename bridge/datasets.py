@@ -23,7 +23,7 @@ class TorchDataset(_TorchDataset[Any]):
     that the dataset maps. int32 becomes int64, as torch's indices are. Random goals are drawn
     from torch's generator.
 
-    Example:
+    Examples:
         >>> from jrl.datasets import load
         >>> data = {"observations": [[0.0], [1.0], [2.0]], "actions": [1, 0, 1]}
         >>> dataset = TorchDataset(load(data | {"terminals": [0, 0, 1]}))

@@ -105,7 +105,7 @@ def _on_jrl_kernels(method: Callable[..., Any]) -> Callable[..., Any]:
 class GAE(advantages.GAE):
     """`torchrl.objectives.value.GAE`, computed by `jrl.estimators.gae`. `vectorized` is ignored.
 
-    Example:
+    Examples:
         >>> from tensordict import TensorDict
         >>> zeros, ones, never = torch.zeros(2, 1), torch.ones(2, 1), torch.zeros(2, 1).bool()
         >>> after = {"state_value": zeros, "reward": ones, "done": never, "terminated": never}

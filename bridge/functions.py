@@ -39,7 +39,7 @@ def torch_function(fn: Callable[..., Any]) -> Callable[..., Any]:
     Both passes are jitted, and the backward pass recomputes the forward one. Second derivatives and
     `torch.vmap` are not supported: take them inside `fn`.
 
-    Example:
+    Examples:
         >>> norm = torch_function(jnp.linalg.norm)
         >>> x = torch.tensor([3.0, 4.0], requires_grad=True)
         >>> norm(x).backward()

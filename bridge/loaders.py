@@ -35,7 +35,7 @@ def data_loader(
     Raises:
         ValueError: There are workers, and the dataset holds GPU tensors or JAX arrays.
 
-    Example:
+    Examples:
         >>> next(iter(data_loader(TensorDataset(torch.arange(6)), batch_size=4)))
         [tensor([0, 1, 2, 3])]
     """

@@ -39,7 +39,7 @@ class TorchPolicy(TensorDictModule):
         policy: Assign a new one to act with new weights, without compiling again. Copies of this
             module in other processes keep the old one.
 
-    Example:
+    Examples:
         >>> from torchrl.envs import GymEnv
         >>> env = GymEnv("CartPole-v1")
         >>> push_right = TorchPolicy(lambda observation, key: np.ones(len(observation), int), env)

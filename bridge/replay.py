@@ -41,7 +41,7 @@ def from_replay_buffer(source: Any, kind: Any = HostBuffer, **options: Any) -> A
         kind: `HostBuffer` or `Buffer`.
         **options: For `kind.create`, such as `capacity`, `sampler`, `frames` or `directory`.
 
-    Example:
+    Examples:
         >>> from tensordict import TensorDict
         >>> source = rl.ReplayBuffer(storage=rl.LazyTensorStorage(100))
         >>> _ = source.extend(TensorDict(action=torch.arange(3), batch_size=[3]))
@@ -95,7 +95,7 @@ def to_replay_buffer(buffer: Buffer | HostBuffer, **options: Any) -> Any:
     Args:
         **options: For `TensorDictReplayBuffer`, such as `batch_size`, `sampler` or `storage`.
 
-    Example:
+    Examples:
         >>> buffer = HostBuffer.create({"action": 0}, capacity=100).add({"action": np.arange(3)})
         >>> to_replay_buffer(buffer)[:]["action"].tolist()
         [0, 1, 2]

@@ -34,7 +34,7 @@ def prefetch(iterable: Iterable[Any], *, size: int = 2, device: Placement = None
         An iterator with `close()`, which is also a context manager. Once it has reached the end, a
         new loop over it starts the source's next epoch.
 
-    Example:
+    Examples:
         >>> list(prefetch(DataLoader(torch.arange(4), batch_size=2)))
         [Array([0, 1], dtype=int32), Array([2, 3], dtype=int32)]
     """

@@ -54,7 +54,7 @@ def weights_to_jax(module: nn.Module | Sequence[nn.Module], *, like: Net) -> Net
     Raises:
         ValueError: A weight has no partner, or two layers differ in shape or settings.
 
-    Example:
+    Examples:
         >>> module = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2))
         >>> net = weights_to_jax(module, like=MLP(3, 2, hidden=(8,), rngs=nnx.Rngs(0)))
         >>> torch.allclose(to_torch(net(jax.numpy.ones(3))), module(torch.ones(3)), atol=1e-3)

@@ -17,7 +17,7 @@ _SCRATCH = ".jrl-scratch"
 def format_bytes(count: float) -> str:
     """Spell a size for a message.
 
-    Example:
+    Examples:
         >>> format_bytes(7_056_000_000)
         '7.06 GB'
     """
@@ -70,7 +70,7 @@ def publish(path: Path) -> Iterator[Path]:
     `path` clears what was left behind. A file replaces an earlier file. A folder never replaces one
     that has contents: of two processes that build the same folder, the first to finish wins.
 
-    Example:
+    Examples:
         >>> path = Path(tempfile.mkdtemp()) / "note.txt"
         >>> with publish(path) as draft:
         ...     _ = draft.write_text("whole")

@@ -24,7 +24,7 @@ def background(iterable: Iterable[T], size: int) -> "Background[T]":
     thread ends when the source does, and when the result is closed or dropped. It inherits the
     caller's x64 mode, default device and matmul precision, which JAX keeps per thread.
 
-    Example:
+    Examples:
         >>> list(background(range(3), size=2))
         [0, 1, 2]
     """

@@ -34,7 +34,7 @@ def get(batch: Mapping[str, Any], key: str, default: Any = _REQUIRED) -> Any:
     Raises:
         KeyError: The key is missing and there is no default. The message lists what is there.
 
-    Example:
+    Examples:
         >>> get({"next": {"reward": 1.0}}, "next.reward")
         1.0
     """
@@ -55,7 +55,7 @@ def per_sample(value: ArrayLike, shape: Shape, name: str) -> jax.Array:
     Raises:
         ValueError: The value has any other shape. Nothing is ever broadcast.
 
-    Example:
+    Examples:
         >>> per_sample(jnp.zeros((4, 1)), (4,), "next.reward").shape
         (4,)
     """

@@ -69,7 +69,7 @@ class Categorical(_Pytree):
         mask: True for the legal actions, of the same shape or `[n_actions]`. A row with no legal
             action, as terminal states and padding often have, counts as unmasked.
 
-    Example:
+    Examples:
         >>> policy = Categorical(jnp.zeros(3), mask=jnp.array([True, False, True]))
         >>> policy.probs.tolist()
         [0.5, 0.0, 0.5]
@@ -127,7 +127,7 @@ class Normal(_Pytree):
         loc: The mean, `[..., action_size]`.
         scale: The standard deviation, of the same shape, `[action_size]` or a scalar.
 
-    Example:
+    Examples:
         >>> Normal(jnp.zeros((5, 2)), 1.0).log_prob(jnp.zeros((5, 2))).shape
         (5,)
     """
@@ -171,7 +171,7 @@ class TanhNormal(_Pytree):
     A fresh sample is scored from u itself, which stays exact where tanh saturates. A given action
     is first moved just inside the bounds, so one that lies on a bound has a finite score.
 
-    Example:
+    Examples:
         >>> policy = TanhNormal(jnp.zeros(1), 1.0, low=-2.0, high=2.0)
         >>> round(float(policy.log_prob(jnp.zeros(1))), 4)
         -1.6121

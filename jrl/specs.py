@@ -3,7 +3,7 @@
 A spec is a pytree of dicts and tuples whose leaves are `Box` or `Discrete`. It describes one env or
 one sample, without batch axes. Agents that differ are a tuple of dicts, or a dict by agent name.
 
-Example:
+Examples:
     >>> spec = {"position": Box((2,), low=-1, high=1), "gear": Discrete(3)}
     >>> value = sample(spec, jax.random.key(0), (5,))
     >>> value["position"].shape, value["gear"].shape
@@ -34,7 +34,7 @@ class Box:
     The bounds are kept as read-only NumPy arrays of the box's shape and dtype. One that is left
     out, or lies beyond the dtype's range, becomes infinite for floats and the limit for integers.
 
-    Example:
+    Examples:
         >>> Box((84, 84), np.uint8)
         Box((84, 84), uint8, low=0, high=255)
     """
@@ -73,7 +73,7 @@ class Discrete:
 
     `n` is an int. Only where the entries have different counts is it an array of the spec's shape.
 
-    Example:
+    Examples:
         >>> Discrete(4), Discrete([2, 3])
         (Discrete(4, (), int32), Discrete([2, 3], (2,), int32))
     """
@@ -144,7 +144,7 @@ def check(spec: Spec, value: Any, batch_shape: Shape = (), *, name: str = "value
     Raises:
         ValueError: Names the first key that differs, what was expected and what came.
 
-    Example:
+    Examples:
         >>> check({"arm": Box((2,))}, {"arm": np.zeros(2)}, name="observation")
         Traceback (most recent call last):
         ValueError: 'observation.arm' has dtype float64; expected float32

@@ -39,7 +39,7 @@ def from_torchrl(
             all but `step_count`, `episode_reward`, `is_init` and `traj_count`.
         check: Compare what the env returns with its specs on every step, before any cast.
 
-    Example:
+    Examples:
         >>> from torchrl.envs import GymEnv
         >>> env = from_torchrl(GymEnv("CartPole-v1"))
         >>> env.num_envs, env.action_spec

@@ -26,7 +26,7 @@ def to_torchrl(env: Env) -> EnvBase:
     Discrete values are categorical int64. Rewards and flags have TorchRL's trailing unit axis.
     Closing the result closes `env`.
 
-    Example:
+    Examples:
         >>> from jrl.envs import from_gymnax
         >>> to_torchrl(from_gymnax("Pendulum-v1", num_envs=4)).rollout(3)["next", "reward"].shape
         torch.Size([4, 3, 1])

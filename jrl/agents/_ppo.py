@@ -17,7 +17,7 @@ class PPO(OnPolicyAgent):
         clip_value: How far a value may move within an update, or None for any distance.
         normalize_advantage: Whether each minibatch's advantages are standardised.
 
-    Example:
+    Examples:
         >>> import jrl
         >>> env = jrl.envs.from_gymnasium("CartPole-v1", num_envs=2)
         >>> agent, key = PPO(epochs=1), jax.random.key(0)

@@ -74,7 +74,7 @@ def collect(env: Env, policy: Policy | None, state: State, steps: int) -> tuple[
         The state to go on from, and a batch `[T, N]`. Actions are stored as the policy gave them,
         even outside the bounds.
 
-    Example:
+    Examples:
         >>> from jrl.envs import from_gymnasium
         >>> env = from_gymnasium("CartPole-v1", num_envs=4)
         >>> state = start(env, jax.random.key(0))
@@ -88,7 +88,7 @@ def collect(env: Env, policy: Policy | None, state: State, steps: int) -> tuple[
 def rollout(env: Env, policy: Policy | None, key: jax.Array, steps: int) -> Batch:
     """Reset the env and collect one batch `[steps, num_envs]`. See `collect`.
 
-    Example:
+    Examples:
         >>> from jrl.envs import from_gymnasium
         >>> env = from_gymnasium("CartPole-v1", num_envs=4)
         >>> def lean(observation, key):

@@ -41,7 +41,7 @@ class Collector:
         lag: How many policies behind the last batch was: at most `max_lag`. Several changes
             between two batches count as one.
 
-    Example:
+    Examples:
         >>> from jrl.envs import from_gymnasium
         >>> env = from_gymnasium("CartPole-v1", num_envs=4)
         >>> with Collector(env, None, jax.random.key(0), steps=16) as collector:

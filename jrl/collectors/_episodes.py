@@ -24,7 +24,7 @@ def track_episodes(running: Any, batch: Batch) -> tuple[tuple[jax.Array, jax.Arr
         `running` for the following batch, and a dict of arrays `[T, N]`: `done`, and the
         `episode_return` and `episode_length` so far, which are totals where `done` is true.
 
-    Example:
+    Examples:
         >>> batch = {"next": {"reward": jnp.ones((2, 1)), "done": jnp.array([[True], [False]])}}
         >>> running, episodes = track_episodes(None, batch)
         >>> running, episodes = track_episodes(running, batch)

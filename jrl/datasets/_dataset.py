@@ -40,7 +40,7 @@ class Dataset(Samples):
 
     A dataset never changes. Methods that transform it return another, which shares its arrays.
 
-    Example:
+    Examples:
         >>> from jrl.datasets import load
         >>> dataset = load({
         ...     "observations": [[0.0], [1.0], [2.0], [10.0], [11.0]],

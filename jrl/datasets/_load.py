@@ -43,7 +43,7 @@ def load(
         FileNotFoundError: There is no such path.
         DatasetError: The data is damaged, inconsistent or in no known format.
 
-    Example:
+    Examples:
         >>> load({
         ...     "observations": [[0.0], [1.0], [2.0]],
         ...     "actions": [1, 0, 1],

@@ -45,7 +45,7 @@ def normalized_score(task: str, returns: Any) -> Any:
         task: A name such as `hopper-medium-v2`, `hopper_medium-v2.hdf5` or `Hopper-v5`.
         returns: A number or an array.
 
-    Example:
+    Examples:
         >>> float(normalized_score("hopper-medium-v2", 3234.3))
         100.0
     """

@@ -18,7 +18,7 @@ def check(env: Env, *, steps: int = 100, seed: int = 0) -> None:
         ValueError: Names the key, what was expected and what came. From a worker process it
             arrives inside a `RuntimeError`.
 
-    Example:
+    Examples:
         >>> from jrl.envs import from_gymnasium
         >>> check(from_gymnasium("CartPole-v1", num_envs=2))
     """

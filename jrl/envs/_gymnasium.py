@@ -41,7 +41,7 @@ def from_gymnasium(
         check: Compare what the env returns with its spaces on every step, before any cast.
         **kwargs: Passed to `gymnasium.make`, or to the factory.
 
-    Example:
+    Examples:
         >>> with from_gymnasium("CartPole-v1", num_envs=8) as env:
         ...     env.action_spec, env.observation_spec.shape
         (Discrete(2, (), int32), (4,))

@@ -43,7 +43,7 @@ def from_functions(
         num_envs: How many copies step together.
         check: Compare what the functions return with the specs on every step, before any cast.
 
-    Example:
+    Examples:
         >>> def reset(key):
         ...     x = jax.random.normal(key)
         ...     return x, x
@@ -80,7 +80,7 @@ def from_gymnax(
         check: Compare what the env returns with its spaces on every step, before any cast.
         **kwargs: Passed to `gymnax.make`.
 
-    Example:
+    Examples:
         >>> from_gymnax("Pendulum-v1", num_envs=8).action_spec
         Box((1,), float32, low=-2.0, high=2.0)
     """

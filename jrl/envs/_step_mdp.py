@@ -38,7 +38,7 @@ def step_mdp(
         done_keys: Likewise.
         action_keys: Likewise.
 
-    Example:
+    Examples:
         >>> step_mdp({"observation": 0, "action": 1, "next": {"observation": 2, "reward": 3.0}})
         {'observation': 2}
     """

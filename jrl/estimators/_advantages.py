@@ -30,7 +30,7 @@ def gae(
     Returns:
         The advantage A and the value target A + V.
 
-    Example:
+    Examples:
         A time-out keeps the bootstrap, and a termination does not:
 
         >>> reward, value, next_value = jnp.ones(2), jnp.full(2, 2.0), jnp.full(2, 10.0)
@@ -81,7 +81,7 @@ def vtrace(
     Returns:
         The advantage A and the value target v.
 
-    Example:
+    Examples:
         >>> ones, zeros = jnp.ones(2), jnp.zeros(2)
         >>> vtrace(ones, zeros, zeros, zeros, zeros, zeros, zeros, gamma=0.5)[1].tolist()
         [1.5, 1.0]

@@ -27,7 +27,7 @@ def n_step(
     Its length mₜ is added as `steps_to_next_obs`, with which the losses discount by γ^mₜ.
     `time_axis` is an axis of `next.reward`.
 
-    Example:
+    Examples:
         >>> steps = {"observation": jnp.arange(1, 4), "reward": jnp.ones(3), "done": jnp.zeros(3)}
         >>> batch = n_step({"next": steps}, n=2, gamma=0.5)
         >>> batch["next"]["reward"].tolist(), batch["next"]["observation"].tolist()

@@ -23,7 +23,7 @@ def td0(
 
     Gₜ = rₜ + γ (1 − τₜ) V'ₜ
 
-    Example:
+    Examples:
         >>> td0(jnp.ones(2), jnp.full(2, 10.0), jnp.array([False, True]), gamma=0.9).tolist()
         [10.0, 1.0]
     """
@@ -49,7 +49,7 @@ def td1(
 
     Gₜ = rₜ + γ Gₜ₊₁,  with (1 − τₜ) V'ₜ for Gₜ₊₁ where dₜ and at the last step
 
-    Example:
+    Examples:
         >>> never = jnp.zeros(2, bool)
         >>> td1(jnp.ones(2), jnp.full(2, 10.0), never, never, gamma=0.5).tolist()
         [4.0, 6.0]
@@ -86,7 +86,7 @@ def td_lambda(
     Gₜ = rₜ + γ [(1 − λ) Wₜ + λ Gₜ₊₁],  Wₜ = (1 − τₜ) V'ₜ,
     with Wₜ for Gₜ₊₁ where dₜ and at the last step
 
-    Example:
+    Examples:
         >>> never = jnp.zeros(2, bool)
         >>> td_lambda(jnp.ones(2), jnp.full(2, 10.0), never, never, gamma=0.5, lmbda=0.5).tolist()
         [5.0, 6.0]
@@ -120,7 +120,7 @@ def reward_to_go(
 
     Rₜ = rₜ + γ (1 − dₜ) Rₜ₊₁
 
-    Example:
+    Examples:
         >>> reward_to_go(jnp.ones(3), jnp.array([False, True, False]), gamma=0.5).tolist()
         [1.5, 1.0, 1.0]
     """

@@ -45,7 +45,7 @@ def dqn(
         batch: Transitions, optionally with `next.action_mask`.
         double_dqn: Whether the online network chooses a* (van Hasselt et al., 2016).
 
-    Example:
+    Examples:
         >>> import jrl
         >>> nets = jrl.Networks(q=jax.tree_util.Partial(jnp.multiply, jnp.array([5.0, 1.0])))
         >>> s = jnp.ones((1, 2))

@@ -21,7 +21,7 @@ OFF_POLICY_STATIC = ("loss_function", "priority", "normalize_weights")
 def td_target(batch: Batch, next_value: jax.Array, *, gamma: Scalar = 0.99) -> jax.Array:
     """y = r + γⁿ (1 − terminated) `next_value`, with no gradient. n is `steps_to_next_obs` or 1.
 
-    Example:
+    Examples:
         >>> batch = {"next": {"reward": jnp.ones((2, 1)), "terminated": jnp.array([0, 1])}}
         >>> td_target(batch, jnp.full(2, 10.0), gamma=0.5).tolist()
         [6.0, 1.0]
@@ -51,7 +51,7 @@ def batch_mean(
         weighted: Whether `priority_weight` applies.
         normalize_weights: Whether to divide by the weights' sum, or by the number of samples.
 
-    Example:
+    Examples:
         >>> batch = {"priority_weight": jnp.array([1.0, 0.25])}
         >>> round(float(batch_mean(jnp.array([1.0, 4.0]), batch)), 4)
         1.6

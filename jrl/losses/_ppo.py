@@ -47,7 +47,7 @@ def ppo(
         clip_value: How far V may move from the batch's `state_value`. True means ε.
         normalize_advantage: Whether to standardise A over this batch.
 
-    Example:
+    Examples:
         >>> import jrl
         >>> nets = jrl.Networks(actor=jax.tree_util.Partial(Categorical))
         >>> batch = {

@@ -64,7 +64,7 @@ def sac(
         key: Split in two, to draw a' and ã.
         target_entropy: By default, minus the size of the action's last axis.
 
-    Example:
+    Examples:
         >>> import jrl
         >>> from flax import nnx
         >>> from jrl.networks import Critic, Ensemble, TanhGaussianActor

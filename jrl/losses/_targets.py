@@ -15,7 +15,7 @@ def soft_update(nets: Nets, targets: Nets, *, tau: Scalar = 0.005) -> Nets:
 
     Leaves that are not floats, such as counters, are copied.
 
-    Example:
+    Examples:
         >>> targets = soft_update({"q": 1.0, "actor": 1.0}, {"q": 0.0}, tau=0.25)
         >>> jax.tree.map(float, targets)
         {'q': 0.25}

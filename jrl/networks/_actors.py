@@ -47,7 +47,7 @@ class TanhGaussianActor(Head):
     The MLP's outputs are the mean, then x, with scale = softplus(x + c) + 0.01 and c such that
     x = 0 gives 1. TorchRL's `NormalParamExtractor` does the same, so its weights carry over.
 
-    Example:
+    Examples:
         >>> actor = TanhGaussianActor(3, 1, low=-2.0, high=2.0, hidden=(8,), rngs=nnx.Rngs(0))
         >>> actor(jnp.ones((5, 3))).sample(seed=jax.random.key(0)).shape
         (5, 1)

@@ -89,7 +89,7 @@ class Ensemble(nnx.Module):
 
     `members` is one such network whose weights have the ensemble axis in front.
 
-    Example:
+    Examples:
         >>> rngs = nnx.Rngs(0)
         >>> critic = Ensemble([Critic(3, 1, hidden=(8,), rngs=rngs) for _ in range(2)])
         >>> critic(jnp.ones((5, 3)), jnp.ones((5, 1))).shape

@@ -23,7 +23,7 @@ class NatureCNN(nnx.Module):
         out_features: The size of the output.
         rngs: The source of the initial weights.
 
-    Example:
+    Examples:
         >>> cnn = NatureCNN((36, 36, 4), 16, rngs=nnx.Rngs(0))
         >>> cnn(jnp.zeros((2, 3, 36, 36, 4), jnp.uint8)).shape
         (2, 3, 16)
@@ -64,7 +64,7 @@ class Encoder(nnx.Module):
     `NatureCNN`, a `Discrete` entry becomes one-hot, and any other is flattened. The entries of a
     dict are joined in the order of their sorted keys.
 
-    Example:
+    Examples:
         >>> encoder = Encoder({"arm": Box((2, 3)), "gear": Discrete(4)}, rngs=nnx.Rngs(0))
         >>> encoder({"arm": jnp.zeros((5, 2, 3)), "gear": jnp.zeros(5, int)}).shape
         (5, 10)

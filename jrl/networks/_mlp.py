@@ -24,7 +24,7 @@ class MLP(nnx.Module):
             near uniform.
         rngs: The source of the initial weights.
 
-    Example:
+    Examples:
         >>> MLP(3, 2, hidden=(8,), rngs=nnx.Rngs(0))(jax.numpy.ones((5, 4, 3))).shape
         (5, 4, 2)
     """

@@ -20,7 +20,7 @@ class Networks:
         ValueError: A network is not a pure function of its leaves, because it shares a layer with
             another, or holds active `Dropout` or `BatchNorm` in training mode.
 
-    Example:
+    Examples:
         >>> from jrl.networks import Q
         >>> nets = Networks(q=Q(4, 2, hidden=(8,), rngs=nnx.Rngs(0)))
         >>> nets.q(jax.numpy.ones((5, 4))).shape

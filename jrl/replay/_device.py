@@ -33,7 +33,7 @@ class Buffer(_base.BaseBuffer):
     `add`, `update_priority` and `truncate` work in place by donation: go on with the buffer that
     they return. A jitted function of your own that returns the buffer should donate it too.
 
-    Example:
+    Examples:
         >>> buffer = Buffer.create({"observation": jnp.zeros(3), "action": 0}, capacity=100)
         >>> buffer = buffer.add({"observation": jnp.ones((10, 3)), "action": jnp.arange(10)})
         >>> buffer, batch = buffer.sample(jax.random.key(0), 4)

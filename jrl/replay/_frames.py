@@ -32,7 +32,7 @@ class FrameStack:
         episode_length: The buffer reaches its full capacity if episodes are this long on average.
             With shorter ones it holds fewer transitions.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from jrl.replay import HostBuffer
         >>> stack = np.zeros((84, 84, 4), np.uint8)

@@ -36,7 +36,7 @@ class HostBuffer(_base.BaseBuffer):
     NumPy arrays. One thread may add while others sample. A `key` is a JAX key or, to spare the
     cost of splitting one, a NumPy generator.
 
-    Example:
+    Examples:
         >>> buffer = HostBuffer.create({"observation": np.zeros(3), "action": 0}, capacity=100)
         >>> buffer = buffer.add({"observation": np.ones((10, 3)), "action": np.arange(10)})
         >>> buffer, batch = buffer.sample(jax.random.key(0), 4)

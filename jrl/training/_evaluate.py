@@ -25,7 +25,7 @@ def evaluate(
     Raises:
         RuntimeError: An episode has not ended after `max_steps`.
 
-    Example:
+    Examples:
         >>> evaluate(None, envs.from_gymnasium("CartPole-v1", num_envs=2), episodes=3).shape
         (3,)
     """

@@ -31,7 +31,8 @@ def from_rollout(
     Args:
         batch: `[T, N, ...]`, as `jrl.collectors.rollout` returns.
         time_axis: 1 for TorchRL's `[N, T, ...]`.
-        observation_spec, action_spec: The env's. By default they are inferred from the data.
+        observation_spec: The env's. By default it is inferred from the data.
+        action_spec: Likewise.
     """
     if time_axis not in (0, 1):
         raise ValueError(f"time_axis must be 0 or 1; got {time_axis!r}")
