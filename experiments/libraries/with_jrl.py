@@ -17,9 +17,10 @@ class Jrl:
         self.source = jrl.datasets.load(job.data, action_spec=env.action_spec) if job.data else env
 
     def train(self) -> None:
+        # One report, at the end: the peers log nothing either.
         steps, seed = self.job.steps, self.job.seed
         self.policy = jrl.train(
-            self.agent, self.source, steps=steps, seed=seed, progress=False
+            self.agent, self.source, steps=steps, seed=seed, report_every=steps, progress=False
         ).policy
 
     def act(self, observations: np.ndarray) -> np.ndarray:
