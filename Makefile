@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Also: losses bridge replay envs datasets
-BENCHMARKS ?= estimators
+BENCHMARKS ?= estimators losses bridge replay envs datasets startup training
+# The extra of JAX that `make bench` installs first: cuda13, cuda12 or tpu.
+ACCELERATOR ?=
 # The slowest tests. CI runs them too, with `make test SKIP=`.
 SKIP ?= tests/agents/test_agents.py tests/test_experiments.py tests/training/test_mesh.py
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs wheel bench learning peers
 
 demo: .venv/.demo
 	$(BIN)/python -m experiments.demo
@@ -19,8 +20,23 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
+docs: .venv/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
+wheel: .venv/.dev
+	rm -rf build dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	tests/installed/check.sh
+
+bench: .venv/.dev $(if $(filter training,$(BENCHMARKS)),peers)
+	$(if $(ACCELERATOR),$(BIN)/pip install --quiet --constraint constraints.txt "jax[$(ACCELERATOR)]")
 	for name in $(BENCHMARKS); do $(BIN)/python -m experiments.benchmarks.$$name || exit; done
+	$(BIN)/python -m experiments.benchmarks.summary
+
+learning: .venv/.dev peers
+	$(BIN)/python -m experiments.learning $(OPTIONS)
+
+peers: .venv-peers/.ready
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jrl needs Python 3.11 or newer")'
@@ -30,4 +46,9 @@ $(BIN)/python:
 .venv/.dev: EXTRAS := torch,experiments,datasets,gymnax,pettingzoo,tensorboard,dev
 .venv/.demo .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+	touch $@
+
+.venv-peers/.ready: experiments/libraries/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@

@@ -1,0 +1,71 @@
+site_name: jrl
+site_description: Reinforcement learning in JAX, with TorchRL's numbers
+use_directory_urls: false # So that site/index.html opens without a server.
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+nav:
+  - Start:
+      - index.md
+      - install.md
+      - coming-from-torchrl.md
+  - Guides:
+      - batches.md
+      - losses.md
+      - own-loss.md
+      - training.md
+      - scaling.md
+      - envs.md
+      - collectors.md
+      - replay.md
+      - datasets.md
+      - bridge.md
+  - Evidence:
+      - parity.md
+      - performance.md
+      - learning.md
+  - Reference:
+      - reference/estimators.md
+      - reference/losses.md
+      - reference/distributions.md
+      - reference/networks.md
+      - reference/agents.md
+      - reference/training.md
+      - reference/envs.md
+      - reference/collectors.md
+      - reference/replay.md
+      - reference/datasets.md
+      - reference/specs.md
+      - reference/batch.md
+      - reference/bridge.md
+  - Develop:
+      - architecture.md
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_", "^__call__$", "^__getitem__$"]
+            docstring_section_style: list
+            merge_init_into_class: true
+            separate_signature: true
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_source: false
+            line_length: 88
