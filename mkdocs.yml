@@ -66,6 +66,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
+            show_labels: false
             show_root_toc_entry: false
             show_source: false
             line_length: 88

@@ -25,7 +25,7 @@ def gae(
 ) -> tuple[jax.Array, jax.Array]:
     """Generalised advantage estimation (Schulman et al., 2016). TorchRL: `GAE`.
 
-    Aₜ = δₜ + γ λ (1 − dₜ) Aₜ₊₁,  δₜ = rₜ + γ (1 − τₜ) V'ₜ − Vₜ
+        Aₜ = δₜ + γ λ (1 − dₜ) Aₜ₊₁,  δₜ = rₜ + γ (1 − τₜ) V'ₜ − Vₜ
 
     Returns:
         The advantage A and the value target A + V.
@@ -75,8 +75,8 @@ def vtrace(
 
     ρₜ and cₜ are π/μ at the stored action, capped at their thresholds, and δₜ is as in `gae`.
 
-    Δₜ = ρₜ δₜ + γ (1 − dₜ) cₜ Δₜ₊₁,  vₜ = Vₜ + Δₜ,
-    Aₜ = ρₜ (rₜ + γ (1 − τₜ) vₜ₊₁ − Vₜ),  with V'ₜ for vₜ₊₁ where dₜ and at the last step
+        Δₜ = ρₜ δₜ + γ (1 − dₜ) cₜ Δₜ₊₁,  vₜ = Vₜ + Δₜ,
+        Aₜ = ρₜ (rₜ + γ (1 − τₜ) vₜ₊₁ − Vₜ),  with V'ₜ for vₜ₊₁ where dₜ and at the last step
 
     Returns:
         The advantage A and the value target v.

@@ -21,7 +21,7 @@ def n_step(
 ) -> Batch:
     """Make each transition span up to `n` steps. TorchRL: `MultiStep`.
 
-    next.rewardₜ = Σₖ γᵏ rₜ₊ₖ over k < mₜ, and the rest of `next` is that of step t + mₜ − 1
+        next.rewardₜ = Σₖ γᵏ rₜ₊ₖ over k < mₜ, and the rest of `next` is that of step t + mₜ − 1
 
     A window is shorter than `n` where it meets the end of an episode or of the data, or padding.
     Its length mₜ is added as `steps_to_next_obs`, with which the losses discount by γ^mₜ.

@@ -21,7 +21,7 @@ def td0(
 ) -> jax.Array:
     """The one-step return. TorchRL: `td0_return_estimate`.
 
-    Gₜ = rₜ + γ (1 − τₜ) V'ₜ
+        Gₜ = rₜ + γ (1 − τₜ) V'ₜ
 
     Examples:
         >>> td0(jnp.ones(2), jnp.full(2, 10.0), jnp.array([False, True]), gamma=0.9).tolist()
@@ -47,7 +47,7 @@ def td1(
 ) -> jax.Array:
     """The return to the end of the episode or window, then V'. TorchRL: `td1_return_estimate`.
 
-    Gₜ = rₜ + γ Gₜ₊₁,  with (1 − τₜ) V'ₜ for Gₜ₊₁ where dₜ and at the last step
+        Gₜ = rₜ + γ Gₜ₊₁,  with (1 − τₜ) V'ₜ for Gₜ₊₁ where dₜ and at the last step
 
     Examples:
         >>> never = jnp.zeros(2, bool)
@@ -83,8 +83,8 @@ def td_lambda(
 ) -> jax.Array:
     """The λ-return (Sutton, 1988). TorchRL: `td_lambda_return_estimate`.
 
-    Gₜ = rₜ + γ [(1 − λ) Wₜ + λ Gₜ₊₁],  Wₜ = (1 − τₜ) V'ₜ,
-    with Wₜ for Gₜ₊₁ where dₜ and at the last step
+        Gₜ = rₜ + γ [(1 − λ) Wₜ + λ Gₜ₊₁],  Wₜ = (1 − τₜ) V'ₜ,
+        with Wₜ for Gₜ₊₁ where dₜ and at the last step
 
     Examples:
         >>> never = jnp.zeros(2, bool)
@@ -118,7 +118,7 @@ def reward_to_go(
 ) -> jax.Array:
     """The discounted sum of an episode's later rewards, with no bootstrap. TorchRL: `reward2go`.
 
-    Rₜ = rₜ + γ (1 − dₜ) Rₜ₊₁
+        Rₜ = rₜ + γ (1 − dₜ) Rₜ₊₁
 
     Examples:
         >>> reward_to_go(jnp.ones(3), jnp.array([False, True, False]), gamma=0.5).tolist()

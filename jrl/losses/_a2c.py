@@ -26,7 +26,7 @@ def a2c(
 ) -> Loss:
     """Policy gradient with a critic and entropy bonus (Mnih et al., 2016). TorchRL: `A2CLoss`.
 
-    loss_objective = −A log π(a|s),  and the other terms and options as in `ppo`
+        loss_objective = −A log π(a|s),  and the other terms and options as in `ppo`
 
     Args:
         nets: `actor` and `value`.

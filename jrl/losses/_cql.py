@@ -73,9 +73,9 @@ def cql(
 ) -> Loss:
     """SAC that pushes Q down away from the data (Kumar et al., 2020). TorchRL: `CQLLoss`.
 
-    loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a'))),  a' ~ π(·|s')
-    loss_cql = Σᵢ cᵢ,  cᵢ = w [T logsumexpₖ((Qᵢ(s, aₖ) − log p(aₖ)) / T) − Qᵢ(s, a)]
-    loss_actor_bc = α log π(â|s) − log π(a|s),  â ~ π(·|s)
+        loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a'))),  a' ~ π(·|s')
+        loss_cql = Σᵢ cᵢ,  cᵢ = w [T logsumexpₖ((Qᵢ(s, aₖ) − log p(aₖ)) / T) − Qᵢ(s, a)]
+        loss_actor_bc = α log π(â|s) − log π(a|s),  â ~ π(·|s)
 
     The candidates aₖ are K each from the uniform distribution, π(·|s) and π(·|s'). `loss_actor`
     and `loss_alpha` are those of `sac`. The total has one of the two actor terms, never both.
@@ -158,8 +158,8 @@ def discrete_cql(
 ) -> Loss:
     """DQN that pushes Q down away from the data (Kumar et al., 2020). TorchRL: `DiscreteCQLLoss`.
 
-    loss_qvalue = ½ d(Q(s, a) − y(max Q̄(s', ·)))
-    loss_cql = w [logsumexp Q(s, ·) − Q(s, a)]
+        loss_qvalue = ½ d(Q(s, a) − y(max Q̄(s', ·)))
+        loss_cql = w [logsumexp Q(s, ·) − Q(s, a)]
 
     Args:
         nets: `q`, observation -> `[..., n_actions]`.

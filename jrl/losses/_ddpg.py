@@ -33,8 +33,8 @@ def ddpg(
 ) -> Loss:
     """Deterministic policy gradient (Lillicrap et al., 2016). TorchRL: `DDPGLoss`.
 
-    loss_value = d(Q(s, a) − y(Q̄(s', μ(s'))))
-    loss_actor = −Q(s, μ(s))
+        loss_value = d(Q(s, a) − y(Q̄(s', μ(s'))))
+        loss_actor = −Q(s, μ(s))
 
     Args:
         nets: `actor`, which returns the action, and `critic`, `[...]` or `[E, ...]`. An

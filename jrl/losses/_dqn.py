@@ -37,7 +37,7 @@ def dqn(
 ) -> Loss:
     """Q-learning with a target network (Mnih et al., 2015). TorchRL: `DQNLoss`.
 
-    loss = d(Q(s, a) − y(Q̄(s', a*))),  a* = the legal action with the greatest Q̄(s', ·)
+        loss = d(Q(s, a) − y(Q̄(s', a*))),  a* = the legal action with the greatest Q̄(s', ·)
 
     Args:
         nets: `q`, observation -> `[..., n_actions]`.
@@ -77,8 +77,8 @@ def distributional_dqn(
 ) -> Loss:
     """Categorical Q-learning (Bellemare et al., 2017). TorchRL: `DistributionalDQNLoss`.
 
-    m = p̄(s', a*), with each atom z moved to y(z) and shared between its two neighbours,
-    loss = td_error = −Σᵢ mᵢ log pᵢ(s, a)
+        m = p̄(s', a*), with each atom z moved to y(z) and shared between its two neighbours,
+        loss = td_error = −Σᵢ mᵢ log pᵢ(s, a)
 
     Args:
         nets: `q`, observation -> logits or log-probabilities `[..., n_atoms, n_actions]`.

@@ -55,9 +55,9 @@ def iql(
 
     With u = min Q̄(s, a) − V(s):
 
-    loss_value = |expectile − [u ≤ 0]| u²
-    loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(V(s')))
-    loss_actor = −min(exp(temperature · u), 100) log π(a|s)
+        loss_value = |expectile − [u ≤ 0]| u²
+        loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(V(s')))
+        loss_actor = −min(exp(temperature · u), 100) log π(a|s)
 
     Args:
         nets: `actor`, `critic` (`[E, ...]`) and `value`.

@@ -101,7 +101,7 @@ def temperature(
 ) -> tuple[jax.Array, jax.Array]:
     """The entropy weight α, and the loss that tunes it (Haarnoja et al., 2018).
 
-    loss = log α · (entropy − target_entropy), which trains log α alone
+        loss = log α · (entropy − target_entropy), which trains log α alone
 
     Args:
         log_alpha: A scalar.

@@ -34,9 +34,9 @@ def ppo(
 
     With ρ = π(a|s) / exp(action_log_prob):
 
-    loss_objective = −min(ρ A, clip(ρ, 1 − ε, 1 + ε) A)
-    loss_entropy = −entropy_coeff · H(π(·|s))
-    loss_critic = critic_coeff · d(V(s) − value_target)
+        loss_objective = −min(ρ A, clip(ρ, 1 − ε, 1 + ε) A)
+        loss_entropy = −entropy_coeff · H(π(·|s))
+        loss_critic = critic_coeff · d(V(s) − value_target)
 
     Args:
         nets: `actor` and `value`.
@@ -120,7 +120,7 @@ def ppo_kl(
 ) -> Loss:
     """PPO with an adaptive KL penalty (Schulman et al., 2017). TorchRL: `KLPENPPOLoss`.
 
-    loss_objective = −ρ A + β KL(π_old ‖ π),  and the other terms as in `ppo`
+        loss_objective = −ρ A + β KL(π_old ‖ π),  and the other terms as in `ppo`
 
     `info["beta"]` is the β to go on with: times `increment` if the mean KL exceeds 1.5 `dtarg`,
     times `decrement` if it is below `dtarg` / 1.5. The paper takes it once per policy update.

@@ -46,9 +46,9 @@ def redq(
 ) -> Loss:
     """SAC with a random subset of many critics (Chen et al., 2021). TorchRL: `REDQLoss`.
 
-    loss_qvalue = meanᵢ d(Qᵢ(s, a) − y(min over the subset of Q̄(s', a') − α log π(a'|s')))
-    loss_actor = α log π(ã|s) − meanᵢ Qᵢ(s, ã)
-    loss_alpha = −α (log π(ã|s) + target_entropy)
+        loss_qvalue = meanᵢ d(Qᵢ(s, a) − y(min over the subset of Q̄(s', a') − α log π(a'|s')))
+        loss_actor = α log π(ã|s) − meanᵢ Qᵢ(s, ã)
+        loss_alpha = −α (log π(ã|s) + target_entropy)
 
     Args:
         nets: `actor`, `critic` (`[E, ...]`) and `log_alpha`.

@@ -20,8 +20,8 @@ def reinforce(
 ) -> Loss:
     """The policy gradient with a learned baseline (Williams, 1992). TorchRL: `ReinforceLoss`.
 
-    loss_actor = −A log π(a|s)
-    loss_value = d(V(s) − value_target)
+        loss_actor = −A log π(a|s)
+        loss_value = d(V(s) − value_target)
 
     Args:
         nets: `actor` and `value`.

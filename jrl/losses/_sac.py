@@ -53,9 +53,9 @@ def sac(
 ) -> Loss:
     """Soft actor-critic with a tuned temperature (Haarnoja et al., 2018). TorchRL: `SACLoss`.
 
-    loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a') − α log π(a'|s'))),  a' ~ π(·|s')
-    loss_actor = α log π(ã|s) − min Q(s, ã),  ã ~ π(·|s)
-    loss_alpha = −log α · (log π(ã|s) + target_entropy)
+        loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a') − α log π(a'|s'))),  a' ~ π(·|s')
+        loss_actor = α log π(ã|s) − min Q(s, ã),  ã ~ π(·|s)
+        loss_alpha = −log α · (log π(ã|s) + target_entropy)
 
     Args:
         nets: `actor`, `critic` (`[E, ...]`) and `log_alpha`.
@@ -124,9 +124,9 @@ def discrete_sac(
 ) -> Loss:
     """SAC with exact sums over the actions (Christodoulou, 2019). TorchRL: `DiscreteSACLoss`.
 
-    loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(E_π[min Q̄(s', ·)] + α H(s')))
-    loss_actor = −E_π[min Q(s, ·)] − α H(s)
-    loss_alpha = log α · (H(s) − target_entropy)
+        loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(E_π[min Q̄(s', ·)] + α H(s')))
+        loss_actor = −E_π[min Q(s, ·)] − α H(s)
+        loss_alpha = log α · (H(s) − target_entropy)
 
     Args:
         nets: `actor` (categorical), `critic` (observation -> `[E, ..., n_actions]`), `log_alpha`.

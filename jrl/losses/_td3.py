@@ -44,9 +44,9 @@ def td3(
 ) -> Loss:
     """DDPG with twin critics and a smoothed target (Fujimoto et al., 2018). TorchRL: `TD3Loss`.
 
-    a' = clip(μ̄(s') + clip(policy_noise · ε, ±noise_clip), low, high)
-    loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a')))
-    loss_actor = −Q₁(s, μ(s))
+        a' = clip(μ̄(s') + clip(policy_noise · ε, ±noise_clip), low, high)
+        loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a')))
+        loss_actor = −Q₁(s, μ(s))
 
     To update the actor less often, differentiate `info["loss_qvalue"]` alone on the other steps.
 
@@ -109,8 +109,10 @@ def td3_bc(
 ) -> Loss:
     """`td3` with an actor held near the data (Fujimoto and Gu, 2021). TorchRL: `TD3BCLoss`.
 
-    loss_actor = −lmbd · Q₁(s, μ(s)) + bc_loss
-    lmbd = alpha / mean |Q₁(s, μ(s))|,  bc_loss = mean (μ(s) − a)²
+        loss_actor = −lmbd · Q₁(s, μ(s)) + bc_loss
+        lmbd = alpha / mean |Q₁(s, μ(s))|,  bc_loss = mean (μ(s) − a)²
+
+    The critics' term and the other options are as in `td3`.
     """
     _, info = td3(
         nets,
