@@ -91,11 +91,13 @@ def run_script(tmp_path, text):
 
 
 STUCK = """
+import signal
 import jax
 from jrl import collectors, envs
 from tests.envs import toys
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     env = envs.from_gymnasium(toys.Faulty, workers=1, how="hang")
     for batch in collectors.Collector(env, None, jax.random.key(0), 100, max_lag={}):
         pass
