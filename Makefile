@@ -4,7 +4,7 @@ BENCHMARKS ?= estimators losses bridge replay envs datasets startup training
 # The extra of JAX that `make bench` installs first: cuda13, cuda12 or tpu.
 ACCELERATOR ?=
 # The slowest tests. CI runs them too, with `make test SKIP=`.
-SKIP ?= tests/agents/test_agents.py tests/test_experiments.py tests/training/test_mesh.py
+SKIP ?= tests/agents tests/training tests/test_docs.py tests/test_experiments.py
 
 .PHONY: demo test lint docs wheel bench learning peers
 
