@@ -13,7 +13,10 @@ assert "site-packages" in Path(bridge.__file__).parts, f"{bridge.__file__} is no
 for name in bridge.__all__:
     getattr(bridge, name)
 
-after = GymEnv("CartPole-v1").rollout(100, break_when_any_done=False)["next"]
+torch.manual_seed(0)
+env = GymEnv("CartPole-v1")
+env.set_seed(0)
+after = env.rollout(100, break_when_any_done=False)["next"]
 reward, flags = after["reward"], (after["done"], after["terminated"])
 values = torch.randn(2, 100, 1).unbind()
 theirs, _ = generalized_advantage_estimate(0.99, 0.95, *values, reward, *flags)
