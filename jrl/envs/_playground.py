@@ -50,7 +50,10 @@ def from_playground(
     name = env if isinstance(env, str) else None
     if name is not None:
         _check_impl(kwargs.get("impl", "jax"))
-        env = playground.registry.load(name, config_overrides={"impl": "jax"} | kwargs)
+        has_choice = "impl" in playground.registry.get_default_config(name)
+        overrides = {key: value for key, value in kwargs.items() if key != "impl"}
+        overrides |= {"impl": "jax"} if has_choice else {}
+        env = playground.registry.load(name, config_overrides=overrides)
     elif kwargs:
         raise ValueError(
             f"{sorted(kwargs)} can only be given with a name: the env is already built"

@@ -62,6 +62,11 @@ class BaseBuffer:
         return self._ring.num_envs
 
     @property
+    def frames(self) -> tuple[FrameStack, ...]:
+        """The stacks whose frames are stored once, each with the axis along which they lie."""
+        return tuple(pool.stack for pool in self._store.pools)
+
+    @property
     def can_sample(self) -> Any:
         """Whether there is anything to draw: a transition, or for `Slices` a whole slice."""
         return self._available() > 0

@@ -26,7 +26,7 @@ class FrameStack:
     Attributes:
         length: Frames in a stack.
         axis: The axis of one observation along which they lie: -1 for `[84, 84, 4]`, 0 for
-            `[4, 84, 84]`.
+            `[4, 84, 84]`. By default it is the last axis if that has their size, or else the first.
         key: The dotted key of the stack.
         channels: Entries of that axis per frame: 3 for RGB frames joined as `[84, 84, 9]`.
         episode_length: The buffer reaches its full capacity if episodes are this long on average.
@@ -42,7 +42,7 @@ class FrameStack:
     """
 
     length: int
-    axis: int = -1
+    axis: int | None = None
     key: str = "observation"
     channels: int = 1
     episode_length: int = 200
@@ -57,6 +57,7 @@ class Pool:
     """The frame rings of one stacked key, interleaved by env as a buffer's rows are.
 
     Attributes:
+        stack: Its `axis` is never None.
         columns: The positions in the layout of the stack and of its successor.
         depth: Frames in each env's ring.
     """
@@ -78,11 +79,14 @@ class Pool:
         if (first.shape, first.dtype) != (second.shape, second.dtype):
             raise ValueError(f"'{first.name}' and '{second.name}' differ in shape or dtype")
         rank, entries = len(first.shape), stack.length * stack.channels
-        if not -rank <= stack.axis < rank or first.shape[stack.axis] != entries:
+        axes = (-1, 0) if stack.axis is None else (stack.axis,)
+        fitting = [axis for axis in axes if -rank <= axis < rank and first.shape[axis] == entries]
+        if not fitting:
             raise ValueError(
                 f"'{stack.key}' has shape {first.shape}, but {stack} needs {entries} entries "
-                f"along axis {stack.axis}"
+                f"along axis {' or '.join(map(str, axes))}"
             )
+        stack = dataclasses.replace(stack, axis=fitting[0])
         steps = capacity // num_envs
         episodes = min(math.ceil(steps / stack.episode_length) + _SPARE_EPISODES, steps + 1)
         return cls(stack, columns, first.shape, num_envs, steps + stack.length * episodes)
@@ -91,11 +95,12 @@ class Pool:
     def shape(self) -> Shape:
         """Of the array of frames."""
         frame = list(self.stack_shape)
-        frame[self.stack.axis] = self.stack.channels
+        frame[self._axis] = self.stack.channels
         return (self.depth * self.num_envs, *frame)
 
     @property
     def _axis(self) -> int:
+        assert self.stack.axis is not None
         return self.stack.axis % len(self.stack_shape) - len(self.stack_shape)
 
     def read(self, ops: Ops, frames: Array, first: Array) -> Array:

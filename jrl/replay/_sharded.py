@@ -316,7 +316,7 @@ def _copy(source: Any, kind: Any, **options: Any) -> Any:
         ring.capacity,
         jax.tree.map(float, source.sampler),
         num_envs=ring.num_envs,
-        frames=[pool.stack for pool in source._store.pools],
+        frames=source.frames,
         **options,
     )
     index = source.indices().reshape(-1, ring.num_envs)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jrl import collectors, replay, specs
 from jrl.agents import OffPolicyAgent
 from jrl.batch import Batch
-from jrl.replay import Buffer, Prioritized, ShardedBuffer
+from jrl.replay import Buffer, FrameStack, Prioritized, ShardedBuffer
 from jrl.specs import Box, Spec
 from jrl.training import _samples
 from jrl.training._json import plain, spec_from_json, spec_to_json
@@ -65,9 +65,14 @@ def describe(buffer: Any, agent: OffPolicyAgent, shards: int) -> dict[str, Any]:
         "capacity": buffer.capacity,
         "num_envs": buffer.num_envs,
         "sampler": plain(agent.sampler),
-        "frames": plain(agent.frames),
+        "frames": plain(frames_of(buffer, agent)),
         "shards": shards,
     }
+
+
+def frames_of(buffer: Any, agent: OffPolicyAgent) -> FrameStack | tuple[FrameStack, ...]:
+    """The agent's `frames`, with the axes that its buffer has found."""
+    return buffer.frames[0] if isinstance(agent.frames, FrameStack) else buffer.frames
 
 
 def from_description(layout: dict[str, Any], mesh: Mesh | None) -> Any:

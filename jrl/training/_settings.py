@@ -11,7 +11,7 @@ import numpy as np
 
 import jrl
 from jrl import envs
-from jrl.training import _fingerprints
+from jrl.training import _buffers, _fingerprints
 from jrl.training._json import CUSTOM, plain, spec_to_json
 from jrl.training._loops import Offline, OffPolicy
 from jrl.training._plan import Plan
@@ -45,6 +45,8 @@ def describe(
     agent, source, loop = plan.agent, plan.source, plan.loop
     options = {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
     options |= {name: CUSTOM for name in ("networks", "optimizer") if options[name] is not None}
+    if state.buffer is not None:
+        options["frames"] = _buffers.frames_of(state.buffer, agent)
     settings = {
         "agent": type(agent).__name__,
         "options": plain(options),

@@ -134,3 +134,16 @@ def test_a_held_action_stops_at_an_ending_and_privileged_state_is_the_critics(ca
 def test_what_cannot_run_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         envs.from_playground("CartpoleBalance", **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"impl": "jax"}])
+def test_a_task_that_has_no_choice_of_implementation_loads(options, cartpole, monkeypatch):
+    def load(name, config_overrides):  # The real one's meshes would have to be downloaded.
+        task = Counter(cartpole)
+        MjxEnv.__init__(task, registry.get_default_config(name), config_overrides)
+        return task
+
+    monkeypatch.setattr(registry, "load", load)
+    assert "impl" not in registry.get_default_config("AeroCubeRotateZAxis")
+    env = envs.from_playground("AeroCubeRotateZAxis", episode_length=9, **options)
+    assert envs.describe(env)["env"] == "AeroCubeRotateZAxis"

@@ -3,6 +3,7 @@ import jax
 import numpy as np
 import pytest
 
+from jrl import collectors, envs
 from jrl.replay import Buffer, FrameStack, HostBuffer
 from tests.replay.data import contents, part, stacked_rollout
 from tests.trees import assert_same
@@ -28,6 +29,7 @@ def test_stacks_and_final_frames_are_rebuilt_exactly(kind, padding):
     ("frames", "change"),
     [
         (FrameStack(3, axis=0), lambda x: np.moveaxis(x, -1, 1)),
+        (FrameStack(3), lambda x: np.moveaxis(x, -1, 1)),
         (FrameStack(3, axis=0, channels=2), lambda x: np.moveaxis(x, -1, 1).reshape(-1, 6, 5)),
         (FrameStack(1, channels=3), lambda x: x),
         (
@@ -35,7 +37,7 @@ def test_stacks_and_final_frames_are_rebuilt_exactly(kind, padding):
             lambda x: {"left": x, "right": x[:, 0], "state": x[:, 0, 0]},
         ),
     ],
-    ids=["first axis", "colour", "no stack", "two cameras"],
+    ids=["first axis", "axis found", "colour", "no stack", "two cameras"],
 )
 def test_other_layouts_fill_the_capacity_in_less_room(kind, frames, change):
     rollout = with_stacks(stacked_rollout([230, 270]), change)
@@ -81,3 +83,29 @@ def test_real_atari_play_with_time_outs(kind):
         buffer = buffer.add(part(rollout, slice(t, t + 1)))
     assert rollout["next"]["done"].sum() == 3
     assert_same(contents(buffer), part(rollout, slice(20, None)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((4, 9, 9), 0), ((9, 9, 4), -1), ((4, 9, 9, 3), 0), ((4, 4), -1)]
+)
+def test_the_axis_is_found_from_the_shape(shape, axis):
+    example = {"observation": np.zeros(shape), "next": {"observation": np.zeros(shape)}}
+    assert HostBuffer.create(example, 8, frames=FrameStack(4)).frames == (FrameStack(4, axis),)
+    with pytest.raises(ValueError, match="needs 5 entries along axis -1 or 0"):
+        HostBuffer.create(example, 8, frames=FrameStack(5))
+
+
+@pytest.mark.parametrize("source", ["envpool", "ale_py"])
+def test_the_stacks_of_the_fast_atari_envs_come_back_as_they_were(source):
+    pytest.importorskip(source)
+    if source == "envpool":
+        env = envs.from_envpool("Pong-v5", num_envs=2, max_episode_steps=20)
+    else:
+        pong = gymnasium.make_vec("ale_py:ALE/Pong-v5", 2, max_num_frames_per_episode=100)
+        env = envs.from_gymnasium(pong)
+    with env:
+        rollout = collectors.rollout(env, None, jax.random.key(0), 60)
+    assert (rollout["next"]["done"].sum(0) >= 2).all()
+    example = jax.tree.map(lambda x: x[0, 0], rollout)
+    buffer = Buffer.create(example, 120, num_envs=2, frames=FrameStack(4)).add(rollout)
+    assert_same(buffer.read(buffer.indices()), rollout)
