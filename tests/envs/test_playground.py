@@ -139,7 +139,7 @@ def test_what_cannot_run_is_refused(options, message):
 @pytest.mark.parametrize("options", [{}, {"impl": "jax"}])
 def test_a_task_that_has_no_choice_of_implementation_loads(options, cartpole, monkeypatch):
     def load(name, config_overrides):  # The real one's meshes would have to be downloaded.
-        task = Counter(cartpole)
+        task = Counter(cartpole.mjx_model)
         MjxEnv.__init__(task, registry.get_default_config(name), config_overrides)
         return task
 
