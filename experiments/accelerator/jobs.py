@@ -1,4 +1,7 @@
-"""What the command runs. Each job has a process of its own, and imports only what it needs."""
+"""What the command runs. Each job has a process of its own, and imports only what it needs.
+
+The summary shows every row of a job named "check ...", and one line of ratios for each other job.
+"""
 
 from experiments.accelerator.processes import Job
 

@@ -35,7 +35,10 @@ class Job(NamedTuple):
 
 
 def run(jobs: Sequence[Job], processes: int, seconds: float) -> list[Case]:
-    """Run the jobs and return their cases, in order. What does not finish is a failed case."""
+    """Run the jobs and return their cases, in order, each with the name of its `job`.
+
+    What does not finish is a failed case.
+    """
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as logs:
         workers = [_Worker(job, Path(logs, str(i))) for i, job in enumerate(jobs)]
@@ -50,7 +53,7 @@ def run(jobs: Sequence[Job], processes: int, seconds: float) -> list[Case]:
         finally:
             for worker in workers:
                 worker.stop(reason)
-    return [case for worker in workers for case in worker.cases]
+    return [case | {"job": worker.job.name} for worker in workers for case in worker.cases]
 
 
 class _Worker:
@@ -79,9 +82,8 @@ class _Worker:
         if message == "compiled":
             self.state = "compiled"
         elif message == "finished":
-            self._process.join(
-                timeout=1
-            )  # Enough to free its locks. Unloading torch is not awaited.
+            # A second is enough to free its locks. Unloading torch is not awaited.
+            self._process.join(timeout=1)
             self.stop(None)
         else:
             self.cases.append(message)

@@ -1,11 +1,20 @@
-"""The table and the JSON file, with what follows from the timings."""
+"""The table, the JSON file and the summary, with what follows from the timings."""
 
+import collections
 import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from experiments.benchmarks.harness import HEADER, Case, machine, speed_ups, table_rows
+from experiments.benchmarks.harness import (
+    HEADER,
+    Case,
+    fastest_in,
+    machine,
+    rounded,
+    speed_ups,
+    table_rows,
+)
 
 # Each goal's cases, its peers, and the least speed-up over the fastest of those peers.
 _GOALS = {
@@ -13,10 +22,12 @@ _GOALS = {
     "main updates ahead of TorchRL with CUDA graphs": ("^update ", "TorchRL CUDA graphs", 1),
 }
 _REHEARSAL = "A rehearsal on the CPU, with no CUDA graphs. Its timings mean nothing."
+# With the command's last word, the summary fits 60 lines and 12,000 characters of a log's tail.
+_SUMMARY_LINES, _SUMMARY_WIDTH = 59, 190
 
 
 def write(cases: list[Case], folder: Path, rehearsal: bool, seconds: float) -> None:
-    """Print the table, and write it and the JSON into `folder`."""
+    """Write the table and the JSON into `folder`. Print the table, and last of all the summary."""
     cases, found = [*cases, *switches(cases), *(() if rehearsal else goals(cases))], machine()
     lines = [
         f"# jrl on {found['device']}\n",
@@ -29,7 +40,54 @@ def write(cases: list[Case], folder: Path, rehearsal: bool, seconds: float) -> N
     path = folder / ("rehearsal" if rehearsal else re.sub(r"\W+", "-", found["device"]))
     path.with_suffix(".json").write_text(json.dumps(everything, indent=1))
     path.with_suffix(".md").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    print(*lines, f"\nWrote {path}.md and {path}.json", sep="\n")
+    print(*lines, f"\nWrote {path}.md and {path}.json\n", sep="\n")
+    title = f"Summary of jrl on {found['device']}, after {seconds:.0f} s"
+    print(*summary(cases, [title, *[_REHEARSAL] * rehearsal]), sep="\n", flush=True)
+
+
+def summary(cases: Sequence[Case], heading: Sequence[str]) -> list[str]:
+    """The checks, each timing job's ratios, what follows from them, and the timings that failed."""
+    checks, notes, failures = list[str](), list[str](), list[str]()
+    timed = collections.defaultdict(list)
+    for case in cases:
+        if "timings" in case:
+            timed[case["job"]].append(case)
+        elif case.get("job", "").startswith("check"):
+            checks.append(f"{case['case']}: {case['text']}")
+        elif "error" in case:
+            failures.append(f"{case['case']} {case['library']}".strip() + f": {case['text']}")
+        elif "text" in case:
+            notes.append(f"{case['case']}: {case['text']}")
+    ratios = [f"{job.removeprefix('time ')}: {_headline(found)}" for job, found in timed.items()]
+    sections = {
+        "Checks": checks,
+        "How many times faster jrl is, from a job's least case to its greatest": ratios,
+        "Findings": notes,
+        "Timings that failed": failures,
+    }
+    lines = list(heading)
+    for title, rows in sections.items():
+        lines += [title, *(f"  {row}".replace("**", "") for row in rows)] if rows else []
+    if len(lines) > _SUMMARY_LINES:
+        lines[_SUMMARY_LINES - 1 :] = [f"  and {len(lines) - _SUMMARY_LINES + 1} more in the table"]
+    return [line[:_SUMMARY_WIDTH] for line in lines]
+
+
+def _headline(cases: Sequence[Case]) -> str:
+    """The range of the ratios to each peer. A case that has no peer gives its rate."""
+    ratios, rates = collections.defaultdict(list), []
+    for case in cases:
+        peers = {x: ratio for x, ratio in [*speed_ups(case).items()][1:] if not x.startswith("jrl")}
+        for peer, ratio in peers.items():
+            ratios[peer].append(ratio)
+        if not peers and (work := case.get("work")):
+            ours, *_ = fastest_in(case).values()
+            rates.append(f"{case['case']} at {rounded(work[0] / ours.median, 3)} {work[1]}/s")
+    ranges = (
+        f"{peer} " + " to ".join(dict.fromkeys(rounded(end(found), 3) for end in (min, max))) + "x"
+        for peer, found in ratios.items()
+    )
+    return "; ".join([*ranges, *rates]) or "no peer ran"
 
 
 def switches(cases: Sequence[Case]) -> Iterator[Case]:

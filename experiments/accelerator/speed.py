@@ -1,6 +1,8 @@
-"""Speed on the card. A rehearsal has smaller sizes, and traces TorchRL without generating code."""
+"""Speed on the card. A rehearsal has smaller sizes, and only one of its jobs runs Inductor."""
 
 import functools
+import os
+import shutil
 
 import jax
 
@@ -25,7 +27,12 @@ def estimators(report: JobReport, *names: str) -> None:
 def update(report: JobReport, name: str) -> None:
     from experiments.benchmarks import losses
 
-    losses.compare_update(report, name, 256, _set_up_torch())
+    compiler = _set_up_torch()
+    if _rehearsing() and name == "dqn":  # The cheapest to generate code for.
+        compiler = "inductor" if shutil.which(os.getenv("CXX", "g++")) else compiler
+        text = "Inductor" if compiler == "inductor" else "none, for want of a C++ compiler"
+        report.add({"case": "code generator of update dqn", "library": "TorchRL", "text": text})
+    losses.compare_update(report, name, 256, compiler)
 
 
 def loss(report: JobReport, name: str) -> None:

@@ -10,11 +10,12 @@ import zipfile
 import jax
 import pytest
 
+import jrl
 from experiments.accelerator import __main__ as command
-from experiments.accelerator import checks, jobs, processes, results, wheels
+from experiments.accelerator import checks, jobs, processes, results, speed, wheels
 from experiments.accelerator.processes import Job
-from experiments.accelerator.report import JobReport
-from experiments.benchmarks import harness
+from experiments.accelerator.report import JobReport, failure
+from experiments.benchmarks import harness, losses
 from experiments.benchmarks.harness import Contender, Report
 
 JOBS = "tests.accelerator.jobs"
@@ -36,7 +37,7 @@ def run(monkeypatch, tmp_path):
 def timed(case, **seconds):
     common = {"variant": "", "on_device": True, "first_call": 1}
     timings = [common | {"library": x.replace("_", " "), "rounds": [t]} for x, t in seconds.items()]
-    return {"case": case, "timings": timings}
+    return {"case": case, "job": f"time {case.split()[0]}", "timings": timings}
 
 
 def test_failures_lose_no_other_row_and_fail_the_command(run, monkeypatch, tmp_path):
@@ -101,6 +102,74 @@ def test_the_results_have_the_cards_name_the_switches_and_the_goals(tmp_path, mo
     assert "width of | jrl | none (of 8 to 8) |" in table
     assert "20 times TorchRL | jrl | met in 1 of 2 cases; least 15.00x |" in table
     assert "CUDA graphs | jrl | met in 1 of 1 cases; least 1.50x |" in table
+
+
+def test_the_output_ends_with_the_checks_and_then_the_ratios(tmp_path, monkeypatch, capsys):
+    cases = [
+        timed("gae [1, 2]", jrl=1, rlax=2, TorchRL=90),
+        timed("gae [3, 4]", jrl=2, jrl_on_modules=3, TorchRL=60),
+        timed("PPO run", jrl=2) | {"work": (5000, "steps")},
+        failure("update sac", "CUDA error", library="TorchRL") | {"job": "time update sac"},
+        {"case": "losses", "library": "jrl", "text": "passed: 10 tests", "job": "check losses"},
+        failure("check bridge", "out of time") | {"job": "check bridge"},
+    ]
+    monkeypatch.setattr(results, "machine", lambda: {"device": "a card"})
+    results.write(cases, tmp_path, rehearsal=False, seconds=7)
+    assert capsys.readouterr().out.splitlines()[-11:] == [
+        "Summary of jrl on a card, after 7 s",
+        "Checks",
+        "  losses: passed: 10 tests",
+        "  check bridge: failed: out of time",
+        "How many times faster jrl is, from a job's least case to its greatest",
+        "  gae: rlax 2x; TorchRL 30 to 90x",
+        "  PPO: PPO run at 2,500 steps/s",
+        "Findings",
+        "  goal: GAE at 20 times TorchRL: met in 2 of 2 cases; least 30.00x",
+        "Timings that failed",
+        "  update sac TorchRL: failed: CUDA error",
+    ]
+
+
+def test_the_summary_keeps_every_job_within_60_lines_however_much_fails():
+    passed = {"case": "a", "library": "jrl", "text": "passed"}
+    cases = [
+        (passed if job.name.startswith("check") else timed("a", jrl=1, peer=2)) | {"job": job.name}
+        for job in jobs.JOBS
+    ]
+    cases += [failure("b" * 500, "broken") | {"job": "time gae"}] * 100
+    lines = results.summary(cases, ["Summary"])
+    assert len(lines) < 60
+    assert len("\n".join(lines)) < 12_000
+    assert sum(line.endswith(("passed", "peer 2x")) for line in lines) == len(jobs.JOBS)
+    assert lines[-1] == f"  and {100 - sum('bbb' in line for line in lines)} more in the table"
+
+
+@pytest.mark.parametrize(("found", "expected"), [("/bin/c++", "inductor"), (None, "eager")])
+def test_one_job_of_a_rehearsal_takes_inductor_if_it_can(found, expected, monkeypatch):
+    compilers = {}
+    monkeypatch.setattr(speed, "_rehearsing", lambda: True)
+    monkeypatch.setattr(speed, "_set_up_torch", lambda: "eager")
+    monkeypatch.setattr(speed.shutil, "which", lambda _: found)
+    monkeypatch.setattr(losses, "compare_update", lambda _, x, __, y: compilers.update({x: y}))
+    for name in ("dqn", "sac"):
+        speed.update(JobReport(print), name)
+    assert compilers == {"dqn": expected, "sac": "eager"}
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_learning_check_tells_a_sound_ppo_from_a_broken_one(sign, monkeypatch):
+    class Signed(jrl.agents.PPO):
+        def estimate(self, state, rollout):
+            found = super().estimate(state, rollout)
+            return found | {"advantage": sign * found["advantage"]}
+
+    monkeypatch.setattr(jrl.agents, "PPO", Signed)
+    (score,) = checks.cartpole_returns([0])
+    for scores, fails in (([score] * 3 + [500] * 2, sign < 0), ([score] * 2 + [500] * 3, False)):
+        monkeypatch.setattr(checks, "cartpole_returns", lambda _, scores=scores: scores)
+        cases = []
+        checks.learning(JobReport(cases.append))
+        assert ["error" in case for case in cases] == [fails]
 
 
 @pytest.mark.parametrize(("first", "expected"), [(True, ["jrl", "card"]), (False, [])])
