@@ -122,7 +122,7 @@ SBX_DROQ = {
 # Small networks and batches are enough for Pendulum, and cost a tenth of the defaults' time.
 ONLINE: dict[str, Any] = {"hidden": (64, 64)}
 OFFLINE: dict[str, Any] = ONLINE | {"batch_size": 64, "learning_rate": 1e-3}
-# They are run in this order: the presets from the cheapest on, then the defaults, and Hopper last.
+# They are run in this order: the presets from the cheapest on, then the defaults, and MuJoCo last.
 TASKS = (
     with_preset(PPO, CLASSIC, CARTPOLE, 100_000, num_envs=8),
     with_preset(PQN, CLASSIC, CARTPOLE, 500_000, num_envs=32),
@@ -156,5 +156,6 @@ TASKS = (
     Task(CQL(**OFFLINE, num_random=4), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
     Task(TD3BC(**OFFLINE), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
     Task(PPO(), "Hopper-v5", 1_000_000, "SB3", num_envs=8, normalize=True),
+    with_preset(SAC, "mujoco", "HalfCheetah-v5", 100_000).beside("SBX", "SAC", ZOO_SAC),
     with_preset(SAC, "mujoco", "Hopper-v5", 300_000).beside("SBX", "SAC", ZOO_SAC),
 )
