@@ -1,5 +1,8 @@
 PYTHON ?= python3
-BIN := .venv/bin
+# Give each Python an environment of its own: make test PYTHON=python3.14 VENV=.venv-3.14
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 BENCHMARKS ?= estimators losses networks from_loss bridge replay envs datasets startup training teams
 # The extra of JAX that `make bench` installs first: cuda13, cuda12 or tpu.
 ACCELERATOR ?=
@@ -11,30 +14,32 @@ SKIP ?= tests/agents tests/sharded tests/training tests/test_docs.py tests/test_
 	tests/bridge/test_modules.py tests/envs/test_simulators.py tests/parity/test_from_loss.py \
 	tests/parity/test_memory.py tests/envs/test_jaxmarl.py tests/envs/test_playground.py
 
-.PHONY: demo test lint docs wheel compile accelerator accelerator-wheels bench learning peers
+.PHONY: demo test lint docs wheel installed compile accelerator accelerator-wheels bench learning peers
 
-demo: .venv/.demo
+demo: $(VENV)/.demo
 	$(BIN)/python -m experiments.demo
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(SKIP))
 
-lint: .venv/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/.dev
+docs: $(VENV)/.dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-wheel: .venv/.dev
+wheel: | $(BIN)/python
 	rm -rf build dist
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
-	tests/installed/check.sh
+
+installed: wheel
+	PYTHON=$(BIN)/python tests/installed/check.sh
 
 compile:
-	tests/compiled/check.sh --quick
+	PYTHON=$(PYTHON) tests/compiled/check.sh --quick
 
 # Both use $(PYTHON), not .venv: a GPU machine has its own JAX and torch, and maybe no network.
 accelerator:
@@ -46,27 +51,33 @@ accelerator-wheels:
 		--python-version $(WHEELS_PYTHON) --platform $(WHEELS_PLATFORM) \
 		--constraint constraints.txt --requirement experiments/accelerator/requirements.txt
 
-bench: .venv/.dev $(if $(filter training,$(BENCHMARKS)),peers)
-	$(if $(ACCELERATOR),$(BIN)/pip install --quiet --constraint constraints.txt "jax[$(ACCELERATOR)]")
+bench: $(VENV)/.dev $(if $(filter training,$(BENCHMARKS)),peers)
+	$(if $(ACCELERATOR),$(INSTALL) "jax[$(ACCELERATOR)]")
 	for name in $(BENCHMARKS); do $(BIN)/python -m experiments.benchmarks.$$name || exit; done
 	$(BIN)/python -m experiments.benchmarks.summary
 
-learning: .venv/.dev peers
+learning: $(VENV)/.dev peers
 	$(BIN)/python -m experiments.learning $(OPTIONS)
 
 peers: .venv-peers/.ready
 
 $(BIN)/python:
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jrl needs Python 3.11 or newer")'
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))' || { \
+		echo "This needs Python 3.11 to 3.14, since TorchRL 0.15 has no build for a later one."; \
+		echo "Name one, as in: make $(MAKECMDGOALS) PYTHON=python3.14"; exit 1; } >&2
+	$(PYTHON) -m venv $(VENV)
 
-.venv/.demo: EXTRAS := torch,experiments
-.venv/.dev: EXTRAS := torch,experiments,datasets,video,zarr,envpool,gymnax,jaxmarl,pettingzoo,playground,tensorboard,dev
-.venv/.demo .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
+$(VENV)/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[torch,experiments]"
 	touch $@
 
-.venv-peers/.ready: experiments/libraries/requirements.txt
-	$(PYTHON) -m venv .venv-peers
+# gymnax, and through it JaxMARL, would hold JAX below 0.12. The tests show that they need not.
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[torch,experiments,datasets,video,zarr,envpool,pettingzoo,playground,tensorboard,dev]"
+	$(INSTALL) --no-deps gymnax jaxmarl
+	touch $@
+
+.venv-peers/.ready: experiments/libraries/requirements.txt | $(BIN)/python
+	$(BIN)/python -m venv --clear .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@

@@ -9,13 +9,13 @@ from hypothesis import HealthCheck, settings
 
 # Most of the suite's time would go into optimising programs that then run for a millisecond.
 # Flags that are already set come last, and so override these.
-_FLAGS = ["--xla_backend_optimization_level=0"]
+_FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes=true",
+]
 if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it has dropped.
-    _FLAGS += [
-        "--xla_cpu_use_fusion_emitters=false",
-        "--xla_cpu_parallel_codegen_split_count=1",
-        "--xla_llvm_disable_expensive_passes=true",
-    ]
+    _FLAGS += ["--xla_cpu_use_fusion_emitters=false"]
 os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
 # Test processes share the cores, and torch's threads would spin while they wait for each other.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -14,18 +14,21 @@ concurrency:
 
 jobs:
   check:
-    name: make ${{ matrix.target }}
+    name: make ${{ matrix.target }}, Python ${{ matrix.python }}
     runs-on: ubuntu-latest
     timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
-        target: ["test SKIP=", docs, wheel, compile]
+        python: ["3.14"]
+        target: ["test SKIP=", docs, installed, compile]
+        include:
+          - { python: "3.11", target: test }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
       - run: make ${{ matrix.target }}

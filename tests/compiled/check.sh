@@ -3,13 +3,15 @@
 #   check.sh [--tpu] [--write | --quick | --only PATTERN] [--dump FOLDER]
 set -euo pipefail
 cd "$(dirname "$0")/../.."
-venv=.venv-compile
+python=${PYTHON:-python3}
+venv=.venv-compile-$("$python" -c 'import sys; print(*sys.version_info[:2], sep=".")')
 install=("$venv/bin/pip" install --quiet --no-compile --constraint constraints.txt)
 
-[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
+[ -x "$venv/bin/python" ] || "$python" -m venv "$venv"
 for list in pyproject.toml constraints.txt tests/compiled/requirements.txt; do
   if [ ! "$venv/.ready" -nt "$list" ]; then
     "${install[@]}" --requirement tests/compiled/requirements.txt
+    "${install[@]}" --no-deps gymnax # It would hold JAX below 0.12.
     touch "$venv/.ready"
   fi
 done

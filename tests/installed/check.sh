@@ -1,16 +1,25 @@
 #!/usr/bin/env bash
-# Install the wheel in dist/ into a new environment, and use it from outside the checkout.
+# Install jrl as a user does, with no constraints, and train with it outside the checkout:
+# first the core from the wheel in dist/, then the torch extra from a git URL.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
+"${PYTHON:-python3}" -m venv "$scratch/venv"
 cd "$scratch"
 unset PYTHONPATH
+install=(venv/bin/pip install --quiet --no-compile)
 
-"$root/.venv/bin/python" -m venv core
-core/bin/pip install --quiet --no-compile --constraint "$root/constraints.txt" "$root"/dist/*.whl
-core/bin/python "$root/tests/installed/core.py"
+"${install[@]}" "$root"/dist/*.whl
+venv/bin/python "$root/tests/installed/core.py"
+venv/bin/pip uninstall --quiet --yes jrl
 
-# torch is several GB, so it comes from the development environment, and jrl from the new one.
-PYTHONPATH=$(core/bin/python -c 'import site; print(site.getsitepackages()[0])') \
-  "$root/.venv/bin/python" "$root/tests/installed/with_torch.py"
+# A repository of the files as they are now, committed or not.
+git init --quiet --bare jrl.git
+snapshot=(git --git-dir "$scratch/jrl.git" --work-tree "$root" -C "$root")
+"${snapshot[@]}" add --all
+"${snapshot[@]}" -c user.name=jrl -c user.email=jrl@localhost -c commit.gpgsign=false \
+  commit --quiet --no-verify --message snapshot
+"${install[@]}" "jrl[torch] @ git+file://localhost$scratch/jrl.git"
+venv/bin/python "$root/tests/installed/with_torch.py"
+venv/bin/pip list --format freeze | grep -E '^(flax|gymnasium|jax|numpy|tensordict|torch|torchrl)=' | xargs

@@ -1,4 +1,4 @@
-"""Run by `make wheel`, outside the checkout, with nothing but the core installed."""
+"""Run by `make installed`, outside the checkout, with nothing but the core installed."""
 
 import importlib.util
 import sys

@@ -1,4 +1,4 @@
-"""Run by `make wheel`, outside the checkout: TorchRL's data goes through the installed bridge."""
+"""Run by `make installed`, outside the checkout: TorchRL's data goes through the bridge."""
 
 from pathlib import Path
 
