@@ -14,6 +14,7 @@ from torch import nn
 
 from jrl.networks import (
     MLP,
+    BoundedGaussianActor,
     CategoricalActor,
     DeterministicActor,
     GaussianActor,
@@ -34,6 +35,7 @@ _CATEGORICALS = {"Categorical", "OneHotCategorical", "MaskedCategorical", "Maske
 _DISTRIBUTIONS: dict[Any, set[str]] = {
     CategoricalActor: _CATEGORICALS,
     GaussianActor: {"Normal", "IndependentNormal"},
+    BoundedGaussianActor: set(),  # No distribution of TorchRL's has its mean and its scale.
     TanhGaussianActor: {"TanhNormal"},
     DeterministicActor: {"TanhDelta", "TanhModule", "Delta"},
 }

@@ -11,6 +11,8 @@ import pytest
 from tests.test_api import interface
 
 RELEASED = Path(__file__).with_name("api_released.txt")
+# The new default does what the old one did, wherever that one did not raise.
+WIDENED = ["jrl.replay.FrameStack has another default for 'axis'"]
 
 
 def parameters(signature):
@@ -43,7 +45,7 @@ def breaks(released, current):
 
 
 def test_nothing_released_has_gone_or_changed():
-    assert not [*breaks(RELEASED.read_text().splitlines(), interface())]
+    assert [*breaks(RELEASED.read_text().splitlines(), interface())] == WIDENED
 
 
 @pytest.mark.parametrize(

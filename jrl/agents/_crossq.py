@@ -1,6 +1,6 @@
 """CrossQ."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
@@ -8,6 +8,7 @@ from flax import nnx
 
 from jrl import losses
 from jrl.agents._sac import SAC
+from jrl.agents._settings import static
 from jrl.agents._state import AgentState
 from jrl.batch import Batch
 from jrl.losses import Loss, Nets
@@ -18,16 +19,21 @@ class CrossQ(SAC):
     """Trains `jrl.losses.crossq`, with batch renorm in the actor and the critics.
 
     It has no target networks and no memory. Its Adam has β₁ = 0.5, as in the paper.
+
+    Attributes:
+        batch_norm: The authors' renorm, on the input and after each activation, or a `"renorm"` or
+            a `"batch"` norm before each activation. See `jrl.networks.MLP`.
     """
 
     policy_delay: int = 3
+    batch_norm: Literal["crossq", "renorm", "batch"] = static("crossq")
 
     @property
     def _takes_discrete_actions(self) -> bool:
         return False
 
     def mlp_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
-        return super().mlp_options(rngs) | {"batch_norm": "renorm"}
+        return super().mlp_options(rngs) | {"batch_norm": self.batch_norm}
 
     def make_targets(self, nets: Nets) -> Nets:
         return None
@@ -42,6 +48,8 @@ class CrossQ(SAC):
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
+        if self.networks is not None:
+            ignored["batch_norm"] = "'networks' is given"
         ignored |= dict.fromkeys(("tau", "sub_sample_len"), "CrossQ has no target networks")
         ignored |= dict.fromkeys(("layer_norm", "critic_layer_norm"), "CrossQ has batch renorm")
         return ignored | {"memory": "CrossQ joins s and s' in one batch, which no memory can read"}

@@ -36,6 +36,7 @@ class FQL(OffPolicyAgent):
         q_aggregation: Whether the target is the `"mean"` or the `"min"` of the critics.
         normalize_q_loss: Whether Q is divided by its mean size, so that `alpha` has no unit.
         num_critics: The size of the ensemble.
+        critic_layer_norm: Whether the critics have layer norm, whatever `layer_norm` says.
     """
 
     activation: Activation = "gelu"
@@ -44,6 +45,7 @@ class FQL(OffPolicyAgent):
     q_aggregation: Literal["mean", "min"] = static("mean")
     normalize_q_loss: bool = static(True)
     num_critics: int = static(2)
+    critic_layer_norm: bool = static(True)
 
     def init(self, key: jax.Array, observation_spec: Spec, action_spec: Spec) -> AgentState:
         is_vector = isinstance(action_spec, Box) and len(action_spec.shape) == 1
@@ -57,7 +59,8 @@ class FQL(OffPolicyAgent):
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options, (size,) = self.mlp_options(rngs), action_spec.shape
-        critic = make_critics(observation_spec, action_spec, count=self.num_critics, **options)
+        of_critics = options | {"layer_norm": self.layer_norm or self.critic_layer_norm}
+        critic = make_critics(observation_spec, action_spec, count=self.num_critics, **of_critics)
         memory = {key: options.pop(key) for key in ("memory", "cell") if key in options}
         flow, actor = (
             make_encoder(observation_spec, name=name, rngs=rngs, **memory)
@@ -95,7 +98,9 @@ class FQL(OffPolicyAgent):
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
-        return ignored | ({} if self.networks is None else {"num_critics": "'networks' is given"})
+        if self.networks is not None:
+            ignored |= dict.fromkeys(("num_critics", "critic_layer_norm"), "'networks' is given")
+        return ignored
 
 
 def _act(nets: Nets, extra: dict[str, Any], observation: Any, key: jax.Array) -> jax.Array:

@@ -1,18 +1,24 @@
 """Implicit Q-learning."""
 
 import math
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.tree_util import Partial
 
 from jrl import losses
 from jrl._common.ranges import check_range
+from jrl.agents import policies
 from jrl.agents._off_policy import OffPolicyAgent
-from jrl.agents._state import AgentState
+from jrl.agents._settings import static
+from jrl.agents._state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
+from jrl.collectors import Policy
 from jrl.losses import Loss, Nets
 from jrl.networks import Networks, make_actor, make_critics, make_value
-from jrl.specs import Spec
+from jrl.specs import Discrete, Spec
 
 
 class IQL(OffPolicyAgent):
@@ -21,15 +27,19 @@ class IQL(OffPolicyAgent):
     Attributes:
         expectile: The paper's value for locomotion data.
         temperature: Likewise. It multiplies the advantage.
+        squashed: Whether a continuous actor is SAC's `TanhGaussianActor`. If False it is the
+            authors' `BoundedGaussianActor`, whose draws are clipped when it explores.
     """
 
     expectile: Scalar = 0.7
     temperature: Scalar = 3.0
+    squashed: bool = static(True)
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
+        kind: Any = "squashed" if self.squashed else "bounded"
         return Networks(
-            actor=make_actor(observation_spec, action_spec, **options),
+            actor=make_actor(observation_spec, action_spec, kind=kind, **options),
             critic=make_critics(observation_spec, action_spec, **options),
             value=make_value(observation_spec, **options),
         )
@@ -46,7 +56,24 @@ class IQL(OffPolicyAgent):
             loss_function="l2",
         )
 
+    def make_policy(self, state: AgentState, explore: bool, progress: Scalar) -> Policy:
+        if explore and state.continuous and not self.squashed:
+            return Partial(_sample_within, select_roles(state.nets, "actor"), state.bounds)
+        return super().make_policy(state, explore, progress)
+
     def check_settings(self) -> None:
         super().check_settings()
         check_range(self.expectile, "expectile", 0, 1)
         check_range(self.temperature, "temperature", 0, math.inf, "[)")
+
+    def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
+        ignored = super().ignored_settings(action_spec, online)
+        if self.networks is not None:
+            ignored["squashed"] = "'networks' is given"
+        if isinstance(action_spec, Discrete):
+            ignored["squashed"] = "the action is discrete"
+        return ignored
+
+
+def _sample_within(nets: Nets, bounds: Any, observation: Any, key: jax.Array) -> jax.Array:
+    return jnp.clip(policies.sample(nets, observation, key), *bounds)

@@ -1,7 +1,11 @@
-"""Settings for the usual families of tasks, by agent. The manual says what backs each of them."""
+"""Settings for the usual families of tasks, by agent. The manual says what backs each of them.
+
+A changed value needs an entry in `jrl._common.changed_defaults`, so that stored runs go on.
+"""
 
 from typing import Any, TypeAlias
 
+from jrl.losses import PerDimension
 from jrl.replay import FrameStack
 
 _Preset: TypeAlias = dict[str, Any]
@@ -12,6 +16,8 @@ _MUJOCO: _Preset = {"learning_rate": 3e-4, "warmup_steps": 5_000}
 # A CNN ends in a dense layer, so no MLP follows it.
 _ATARI_Q: _Preset = {"hidden": (), "frames": FrameStack(4), "batch_size": 32, "anneal": False}
 _PIXEL_PQN: _Preset = {"hidden": (), "minibatches": 32}
+_REDQ: _Preset = _MUJOCO | {"updates_per_step": 20.0, "policy_delay": 20}
+_ENTROPIES = {"hopper": -1.0, "half_cheetah": -3.0, "walker": -3.0, "ant": -4.0, "humanoid": -2.0}
 
 PRESETS: dict[str, dict[str, _Preset]] = {
     "PPO": {
@@ -68,9 +74,11 @@ PRESETS: dict[str, dict[str, _Preset]] = {
             "critic_layer_norm": True,
             "updates_per_step": 20.0,
             "policy_delay": 20,
+            "target_entropy": PerDimension(-0.5),
         },
     },
-    "REDQ": {"mujoco": _MUJOCO | {"updates_per_step": 20.0, "policy_delay": 20}},
+    "REDQ": {"mujoco": _REDQ}
+    | {task: _REDQ | {"target_entropy": entropy} for task, entropy in _ENTROPIES.items()},
     "DroQ": {
         "classic_control": _SMALL | {"updates_per_step": 5.0, "policy_delay": 5},
         "mujoco": _MUJOCO,
@@ -86,6 +94,6 @@ PRESETS: dict[str, dict[str, _Preset]] = {
     },
     "TD3": {"mujoco": {"learning_rate": 3e-4, "warmup_steps": 25_000}},
     "TD3BC": {"d4rl": {"normalize_observations": True, "scale_cloning": True}},
-    "IQL": {"d4rl": {"expectile": 0.7, "temperature": 3.0}},
-    "CQL": {"d4rl": {"hidden": (256, 256, 256), "min_q_weight": 5.0}},
+    "IQL": {"d4rl": {"expectile": 0.7, "temperature": 3.0, "squashed": False}},
+    "CQL": {"d4rl": {"hidden": (256, 256, 256), "min_q_weight": 5.0, "bc_warmup_steps": 40_000}},
 }

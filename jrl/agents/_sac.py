@@ -15,7 +15,7 @@ from jrl.agents._off_policy import OffPolicyAgent, delaying_the_actor
 from jrl.agents._settings import static
 from jrl.agents._state import AgentState
 from jrl.batch import Batch, Scalar
-from jrl.losses import Info, Loss, Nets
+from jrl.losses import Info, Loss, Nets, PerDimension
 from jrl.networks import Networks, make_actor, make_critics
 from jrl.specs import Discrete, Spec
 
@@ -34,7 +34,7 @@ class SAC(OffPolicyAgent):
         alpha_init: The first entropy weight.
         fixed_alpha: Whether it stays there.
         target_entropy: By default minus the action's size, or for n choices 0.3 ln n. The loss's
-            own 0.98 ln n keeps a policy almost uniform.
+            own 0.98 ln n keeps a policy almost uniform. See also `jrl.losses.PerDimension`.
     """
 
     learning_rate: Scalar | optax.Schedule = 1e-3
@@ -46,7 +46,7 @@ class SAC(OffPolicyAgent):
     policy_delay: int = static(1)
     alpha_init: Scalar = 1.0
     fixed_alpha: bool = static(False)
-    target_entropy: Scalar | None = None
+    target_entropy: Scalar | PerDimension | None = None
 
     @property
     def _takes_discrete_actions(self) -> bool:
@@ -111,13 +111,16 @@ class SAC(OffPolicyAgent):
         check_range(self.critic_dropout, "critic_dropout", 0, 1, "[)")
         check_count(self.policy_delay, "policy_delay")
         check_range(self.alpha_init, "alpha_init", 0, math.inf, "[)" if self.fixed_alpha else "()")
-        check_range(self.target_entropy, "target_entropy", ends="()")
+        for entropy in jax.tree.leaves(self.target_entropy):
+            check_range(entropy, "target_entropy", ends="()")
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
         if self.networks is not None:
             of_critics = "num_critics", "critic_hidden", "critic_layer_norm", "critic_dropout"
             ignored |= dict.fromkeys((*of_critics, "alpha_init"), "'networks' is given")
+        if isinstance(self.target_entropy, PerDimension) and isinstance(action_spec, Discrete):
+            ignored["target_entropy"] = "a discrete action has no dimensions"
         if self.fixed_alpha:
             ignored["target_entropy"] = "'fixed_alpha' is True"
         return ignored

@@ -15,7 +15,7 @@ Options that several losses share:
 - `normalize_weights`: with `priority_weight` in the batch, terms are Σwℓ / Σw as in TorchRL, or,
   if False, mean(wℓ) as in Schaul et al. (2016).
 - `reduction`: `"mean"`, or `"sum"` for Σwℓ, or `"none"` for wℓ of each sample, in the total too.
-- `target_entropy`, `fixed_alpha`, `min_alpha`, `max_alpha`: see `temperature`.
+- `target_entropy`, `fixed_alpha`, `min_alpha`, `max_alpha`: see `temperature` and `PerDimension`.
 
 Numbers are traced, so changing one does not recompile. Flags and names are static. A number
 outside its range raises, unless it is traced or on an accelerator.
@@ -47,6 +47,7 @@ from jrl.losses._quantiles import quantile_dqn, tqc
 from jrl.losses._redq import redq
 from jrl.losses._reinforce import reinforce
 from jrl.losses._sac import discrete_sac, sac
+from jrl.losses._soft_actor import PerDimension
 from jrl.losses._targets import periodic_update, soft_update
 from jrl.losses._td3 import td3, td3_bc
 from jrl.losses._teams import mappo, qmix
@@ -56,6 +57,7 @@ __all__ = [
     "Info",
     "Loss",
     "Nets",
+    "PerDimension",
     "a2c",
     "batch_mean",
     "bc",

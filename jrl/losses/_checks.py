@@ -99,7 +99,7 @@ def _finite(total: Any) -> bool:
 def _check_option(value: Any, name: str, limits: Range) -> None:
     if name == "clip_value" and np.asarray(_on_host(value)).dtype == bool:  # It may be a flag.
         return
-    for number in value if isinstance(value, tuple | list) else (value,):
+    for number in jax.tree.leaves(value):
         check_range(_on_host(number), name, *limits)
     atoms = np.asarray(_on_host(value)) if name == "support" else None
     if atoms is not None and atoms.ndim == 1 and (np.diff(atoms) <= 0).any():

@@ -39,7 +39,7 @@ from jrl.losses._roles import (
     stored_log_prob,
     trainable,
 )
-from jrl.losses._soft_actor import soft_actor
+from jrl.losses._soft_actor import PerDimension, soft_actor
 
 _MAX_ALPHA_PRIME = 1e6
 _STATIC = ("num_random", "max_q_backup", "deterministic_backup", "with_lagrange", "fixed_alpha")
@@ -65,7 +65,7 @@ def cql(
     lagrange_thresh: Scalar = 0.0,
     bc_warmup: bool | jax.Array = False,
     calibrate: bool = False,
-    target_entropy: Scalar | None = None,
+    target_entropy: Scalar | PerDimension | None = None,
     fixed_alpha: bool = False,
     min_alpha: Scalar | None = None,
     max_alpha: Scalar | None = None,

@@ -20,7 +20,7 @@ from jrl.losses._pieces import (
     td_target,
 )
 from jrl.losses._roles import frozen, policy_at, sample_actions, stored_action, trainable
-from jrl.losses._soft_actor import soft_actor
+from jrl.losses._soft_actor import PerDimension, soft_actor
 
 
 @checked()
@@ -31,7 +31,7 @@ def crossq(
     key: jax.Array,
     *,
     gamma: Scalar = 0.99,
-    target_entropy: Scalar | None = None,
+    target_entropy: Scalar | PerDimension | None = None,
     fixed_alpha: bool = False,
     min_alpha: Scalar | None = None,
     max_alpha: Scalar | None = None,

@@ -25,7 +25,7 @@ from jrl.losses._roles import (
     stored_action,
     trainable,
 )
-from jrl.losses._soft_actor import soft_actor
+from jrl.losses._soft_actor import PerDimension, soft_actor
 
 _STATIC = ("normalize_weights", "reduction")
 
@@ -89,7 +89,7 @@ def tqc(
     *,
     gamma: Scalar = 0.99,
     top_quantiles_to_drop_per_net: int = 2,
-    target_entropy: Scalar | None = None,
+    target_entropy: Scalar | PerDimension | None = None,
     fixed_alpha: bool = False,
     min_alpha: Scalar | None = None,
     max_alpha: Scalar | None = None,

@@ -21,7 +21,7 @@ from jrl.losses._pieces import (
     td_target,
 )
 from jrl.losses._roles import delayed, frozen, policy_at, sample_actions, stored_action, trainable
-from jrl.losses._soft_actor import soft_actor
+from jrl.losses._soft_actor import PerDimension, soft_actor
 
 Form: TypeAlias = Literal["torchrl", "paper"]
 
@@ -36,7 +36,7 @@ def redq(
     *,
     gamma: Scalar = 0.99,
     sub_sample_len: int = 2,
-    target_entropy: Scalar | None = None,
+    target_entropy: Scalar | PerDimension | None = None,
     fixed_alpha: bool = False,
     min_alpha: Scalar | None = 0.1,
     max_alpha: Scalar | None = 10.0,

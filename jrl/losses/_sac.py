@@ -35,7 +35,7 @@ from jrl.losses._roles import (
     stored_action,
     trainable,
 )
-from jrl.losses._soft_actor import soft_actor
+from jrl.losses._soft_actor import PerDimension, soft_actor
 
 
 @checked()
@@ -47,7 +47,7 @@ def sac(
     key: jax.Array,
     *,
     gamma: Scalar = 0.99,
-    target_entropy: Scalar | None = None,
+    target_entropy: Scalar | PerDimension | None = None,
     fixed_alpha: bool = False,
     min_alpha: Scalar | None = None,
     max_alpha: Scalar | None = None,

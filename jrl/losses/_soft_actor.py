@@ -1,5 +1,6 @@
 """The actor's and the temperature's terms, which SAC and its descendants share."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,6 +21,17 @@ from jrl.losses._pieces import (
     valid_mean,
 )
 from jrl.losses._roles import frozen, policy_at, sample_actions, trainable
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PerDimension:
+    """A `target_entropy` that is multiplied by the size of a continuous action.
+
+    The default is `PerDimension(-1.0)`. RLPD's is `PerDimension(-0.5)`.
+    """
+
+    entropy: Scalar
 
 
 class SoftActor(NamedTuple):
@@ -58,7 +70,7 @@ def soft_actor(
     nets: Nets,
     batch: Batch,
     key: jax.Array,
-    target_entropy: Scalar | None,
+    target_entropy: Scalar | PerDimension | None,
     fixed_alpha: bool,
     min_alpha: Scalar | None,
     max_alpha: Scalar | None,
@@ -77,6 +89,8 @@ def soft_actor(
     action, log_prob = sample_actions(policy, key)
     log_alpha = limit_log_alpha(trainable(nets, "log_alpha"), fixed_alpha, min_alpha, max_alpha)
     alpha = stop_gradient(jnp.exp(log_alpha))
+    if isinstance(target_entropy, PerDimension):
+        target_entropy = target_entropy.entropy * action.shape[-1]
     target_entropy = -action.shape[-1] if target_entropy is None else target_entropy
     surplus = stop_gradient(-log_prob - target_entropy)
     q = ensemble_q(critic or frozen(nets, "critic"), get(batch, "observation"), action)

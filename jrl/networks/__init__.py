@@ -9,6 +9,7 @@ go to the MLP. None holds a function, so two networks of the same sizes share co
 """
 
 from jrl.networks._actors import (
+    BoundedGaussianActor,
     CategoricalActor,
     DeterministicActor,
     GaussianActor,
@@ -53,6 +54,7 @@ __all__ = [
     "Activation",
     "BatchNorm",
     "BatchRenorm",
+    "BoundedGaussianActor",
     "CategoricalActor",
     "CategoricalQ",
     "Cell",

@@ -13,6 +13,7 @@ from jrl.distributions import Categorical, Normal, TanhNormal
 from jrl.networks._mlp import Features, Head, MLPOptions
 
 _MIN_SCALE = 0.01
+_LOG_SCALE_LIMITS = (-5.0, 2.0)
 _UNIT_SCALE_SHIFT = math.log(math.expm1(1 - _MIN_SCALE))
 
 
@@ -69,6 +70,33 @@ class TanhGaussianActor(Head):
         loc, x = jnp.split(self._outputs(observation), 2, -1)
         scale = jax.nn.softplus(x + _UNIT_SCALE_SHIFT) + _MIN_SCALE
         return TanhNormal(loc, scale, np.array(self.low), np.array(self.high))
+
+
+class BoundedGaussianActor(Head):
+    """observation -> `Normal`, whose mean tanh keeps in `[low, high]`, as IQL's authors have it.
+
+    The scale is learned once for all states, in halves of the range, from e⁻⁵ to e². Its draws may
+    leave the bounds. Unlike a `TanhNormal`, it gives an action on a bound an ordinary likelihood.
+    """
+
+    def __init__(
+        self,
+        inputs: int | Features,
+        action_size: int,
+        *,
+        low: ArrayLike = -1.0,
+        high: ArrayLike = 1.0,
+        **options: Unpack[MLPOptions],
+    ) -> None:
+        super().__init__(inputs, action_size, **options)
+        self.low, self.high = _static_bounds(low, high, action_size)
+        self.log_scale = nnx.Param(jnp.zeros(action_size, jnp.float32))
+
+    def __call__(self, observation: Any) -> Normal:
+        y = jnp.tanh(self._outputs(observation))
+        low, high = jnp.array(self.low, y.dtype), jnp.array(self.high, y.dtype)
+        half, scale = (high - low) / 2, jnp.exp(jnp.clip(self.log_scale[...], *_LOG_SCALE_LIMITS))
+        return Normal((high + low) / 2 + half * y, half * scale)
 
 
 class DeterministicActor(Head):

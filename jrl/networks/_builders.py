@@ -9,6 +9,7 @@ from flax import nnx
 from jrl._common.counts import check_count
 from jrl.batch import CRITIC_ONLY
 from jrl.networks._actors import (
+    BoundedGaussianActor,
     CategoricalActor,
     DeterministicActor,
     GaussianActor,
@@ -40,23 +41,31 @@ def make_actor(
     observation_spec: Spec,
     action_spec: Spec,
     *,
-    kind: Literal["squashed", "gaussian", "deterministic"] = "squashed",
+    kind: Literal["squashed", "gaussian", "bounded", "deterministic"] = "squashed",
     memory: int | None = None,
     cell: Cell = "gru",
     name: str = "actor",
     **options: Unpack[MLPOptions],
-) -> CategoricalActor | TanhGaussianActor | GaussianActor | JointActor | DeterministicActor:
+) -> (
+    CategoricalActor
+    | TanhGaussianActor
+    | GaussianActor
+    | BoundedGaussianActor
+    | JointActor
+    | DeterministicActor
+):
     """Build an `actor`.
 
     | `kind` | a vector of floats | one `Discrete` | any other action |
     |---|---|---|---|
     | `"squashed"`, as in SAC | `TanhGaussianActor` | `CategoricalActor` | refused |
     | `"gaussian"`, as in PPO | `GaussianActor` | `CategoricalActor` | `JointActor` |
+    | `"bounded"`, as in IQL | `BoundedGaussianActor` | `CategoricalActor` | refused |
     | `"deterministic"`, as in TD3 | `DeterministicActor` | refused | refused |
 
     Args:
         observation_spec: Any spec. The actor does not read an entry `critic_only` of a dict.
-        action_spec: See the table. The squashed and deterministic kinds need finite bounds.
+        action_spec: See the table. Every kind but the Gaussian needs finite bounds.
         kind: See the table.
         memory: The size of a `Recurrent` between the encoder and the MLP, or None for no memory.
         cell: Its kind of cell.
@@ -70,7 +79,7 @@ def make_actor(
         >>> type(actor).__name__
         'TanhGaussianActor'
     """
-    if kind not in (kinds := ("squashed", "gaussian", "deterministic")):
+    if kind not in (kinds := ("squashed", "gaussian", "bounded", "deterministic")):
         raise ValueError(f"'kind' is {kind!r}; expected one of {kinds}")
     inputs = _inputs(observation_spec, options, memory, cell, name, acts=True)
     if kind != "deterministic" and _is_choice(action_spec):
@@ -80,9 +89,10 @@ def make_actor(
             return GaussianActor(inputs, action_spec.shape[0], **options)
         return JointActor(inputs, action_spec, **options)
     if not _is_vector(action_spec):
-        needed = f"{_CHOICE}, or {_VECTOR}" if kind == "squashed" else _VECTOR
+        needed = _VECTOR if kind == "deterministic" else f"{_CHOICE}, or {_VECTOR}"
         raise ValueError(f"a {kind} actor needs {needed}; got {action_spec}")
-    head = TanhGaussianActor if kind == "squashed" else DeterministicActor
+    heads: dict[str, Any] = {"squashed": TanhGaussianActor, "bounded": BoundedGaussianActor}
+    head = heads.get(kind, DeterministicActor)
     return head(inputs, action_spec.shape[0], low=action_spec.low, high=action_spec.high, **options)
 
 

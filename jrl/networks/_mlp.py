@@ -1,7 +1,8 @@
 """The multilayer perceptron, and the base of the heads built on it."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Protocol, Required, Self, TypeAlias, TypedDict, Unpack, get_args
 
 import jax
@@ -18,9 +19,13 @@ from jrl.networks._recurrent import memories
 from jrl.networks._stochastic import Dropout, NoisyLinear
 
 Activation: TypeAlias = Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu", "mish"]
-BatchNormKind: TypeAlias = Literal["batch", "renorm"] | None
+BatchNormKind: TypeAlias = Literal["batch", "renorm", "crossq"] | None
 
-_BATCH_NORMS = {"batch": BatchNorm, "renorm": BatchRenorm}
+_BATCH_NORMS: dict[str, Callable[[int], BatchNorm]] = {
+    "batch": BatchNorm,
+    "renorm": BatchRenorm,
+    "crossq": functools.partial(BatchRenorm, epsilon=1e-3, warmup_steps=100_000),
+}
 
 
 class Updatable(nnx.Module):
@@ -41,6 +46,8 @@ class MLP(Updatable):
         activation: The name of a function in `jax.nn`. It follows every hidden layer.
         layer_norm: Whether to normalise before each activation.
         batch_norm: `"batch"` or `"renorm"`, for a `BatchNorm` or a `BatchRenorm` there instead.
+            `"crossq"` puts a `BatchRenorm` on the input and after each activation, with the ε of
+            1e-3 and the warm-up of 100,000 updates that CrossQ's authors use.
         dropout: The rate of a `Dropout` after each hidden layer, before its normalisation.
         noisy: Whether the layers are `NoisyLinear`. Both kinds of noise need `rekey`.
         activate_final: Whether to treat the last layer as a hidden one, as a trunk wants.
@@ -82,7 +89,9 @@ class MLP(Updatable):
         check_range(output_scale, "output_scale", ends="()")
         check_range(dropout, "dropout", 0, 1, "[)")
         if batch_norm not in (None, *_BATCH_NORMS):
-            raise ValueError(f"'batch_norm' is {batch_norm!r}; expected 'batch', 'renorm' or None")
+            raise ValueError(
+                f"'batch_norm' is {batch_norm!r}; expected 'batch', 'renorm', 'crossq' or None"
+            )
         if batch_norm and layer_norm:
             raise ValueError("'layer_norm' and 'batch_norm' are both set; choose one")
         self.in_features, self.out_features = int(in_features), int(out_features)
@@ -92,11 +101,13 @@ class MLP(Updatable):
         self.layers = nnx.List([dense(*io, rngs=rngs) for io in itertools.pairwise(sizes)])
         (self.layers[-1].mean if noisy else self.layers[-1]).kernel[...] *= output_scale
         activated = sizes[1 : None if activate_final else -1]
-        if (batch_norm or dropout) and not activated:
+        self.norms_inputs = batch_norm == "crossq"
+        normalized = (self.in_features, *activated) if self.norms_inputs else activated
+        if (batch_norm and not normalized) or (dropout and not activated):
             raise ValueError("'batch_norm' and 'dropout' follow hidden layers, and there are none")
         self.dropouts = nnx.List([Dropout(dropout) for _ in activated if dropout])
         self.norms: nnx.List[Any] = nnx.List(
-            [_BATCH_NORMS[batch_norm](n) for n in activated]
+            [_BATCH_NORMS[batch_norm](n) for n in normalized]
             if batch_norm
             else [nnx.LayerNorm(n, epsilon=1e-5, rngs=rngs) for n in activated if layer_norm]
         )
@@ -109,11 +120,16 @@ class MLP(Updatable):
                 f"the MLP takes inputs of shape [..., {self.in_features}]; got {found}"
             )
         batch_shape, x = x.shape[:-1], x.reshape(-1, self.in_features)  # Spares XLA transposes.
+        activation = getattr(jax.nn, self.activation)
+        x = self.norms[0](x) if self.norms_inputs else x
         for i, layer in enumerate(self.layers):
             x = layer(x)
             if self.activate_final or i < len(self.layers) - 1:
                 x = self.dropouts[i](x) if self.dropouts else x
-                x = getattr(jax.nn, self.activation)(self.norms[i](x) if self.norms else x)
+                if self.norms_inputs:
+                    x = self.norms[i + 1](activation(x))
+                else:
+                    x = activation(self.norms[i](x) if self.norms else x)
         return x.reshape(*batch_shape, self.out_features)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jrl._common.changed_defaults import completed
 from jrl.results._record import Record
 
 _SETTINGS, _METRICS = "settings.json", "metrics.jsonl"
@@ -54,7 +55,7 @@ def _read_settings(file: Path) -> dict[str, Any]:
     try:
         record = json.loads(file.read_bytes())
         version, settings = record["format_version"], dict(record["settings"])
-        options = dict(settings.pop("options", {}))
+        options = completed(str(settings.get("agent")), dict(settings.pop("options", {})))
         fingerprints = dict(record.get("fingerprints", {}))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is damaged, or not that of a jrl run: {error!r}") from error

@@ -11,13 +11,14 @@ from typing import Any
 import jax
 
 from jrl._common.moments import RunningMoments
-from jrl.agents import AgentState
+from jrl.agents import Agent, AgentState
 from jrl.training import (
     _arrays,
     _buffers,
     _checkpoints,
     _fingerprints,
     _format_1,
+    _kept,
     _restore,
     _settings,
 )
@@ -40,6 +41,7 @@ class Earlier(abc.ABC):
     arrays: Mapping[str, Any]
     rows: int
     began_in_format_1: bool
+    _record: dict[str, Any]
 
     @staticmethod
     def open(start: Any, closing: contextlib.ExitStack) -> "Earlier":
@@ -53,6 +55,10 @@ class Earlier(abc.ABC):
         if not record or not found:
             raise FileNotFoundError(f"'start' is {path}, which holds no checkpoint of a run")
         return _OnDisk(found, record)
+
+    def kept_settings(self, agent: Agent) -> dict[str, Any]:
+        """The earlier defaults that it has kept."""
+        return _kept.kept_by(self._record, agent)
 
     def digest(self) -> str:
         names = sorted(name for name in self.arrays if name.startswith("agent.nets"))
@@ -105,6 +111,7 @@ class Earlier(abc.ABC):
 class _InMemory(Earlier):
     def __init__(self, run: Run) -> None:
         self._state = state = run.state
+        self._record = {"kept_settings": run.kept_settings}
         leaves = _arrays.named_leaves(state.replace(buffer=None))
         self.arrays = {name: _arrays.bits_of(leaf) for name, leaf in leaves.items()}
         self.rows = 0 if state.buffer is None else int(state.buffer.size)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Collection
 from typing import Any, Literal
 
 import jax
@@ -40,6 +41,7 @@ class Plan:
         env: What it collects from: the source's env, which for replay leaves scaling till later.
         capacity: That of its replay buffer, or 0.
         sharded: Whether the buffer is split over the mesh.
+        kept: The names of the settings whose earlier defaults it keeps.
     """
 
     agent: Any
@@ -51,6 +53,7 @@ class Plan:
     capacity: int = 0
     sharded: bool = False
     prior_data: DeviceDataset | None = None
+    kept: tuple[str, ...] = ()
 
     @property
     def on_host_env(self) -> bool:
@@ -74,6 +77,7 @@ def make_plan(
     prior_fraction: float = PRIOR_FRACTION,
     inherited_rows: int | None = None,
     first_format: Literal["own", "start"] | None = None,
+    kept: Collection[str] = (),
 ) -> Plan:
     """`steps` is rounded down to whole rounds, of which there is at least one.
 
@@ -82,6 +86,7 @@ def make_plan(
         inherited_rows: If it starts from an earlier run, how many transitions that one replayed.
         first_format: Whether the run's own directory, or the run that it starts from, began in
             format 1. It then keeps the networks of that time, and its own keeps its settings too.
+        kept: Settings that a stored run has decided, and that are therefore not refused.
     """
     if not isinstance(agent, Agent):
         raise TypeError(f"expected an agent, such as jrl.agents.PPO(); got {agent!r}")
@@ -92,8 +97,9 @@ def make_plan(
     if first_format:
         spec = _format_1.observation_spec(source.observation_spec)
         source = dataclasses.replace(source, observation_spec=spec)
+    kept = tuple(sorted(kept))
     if first_format != "own":
-        _refuse_ignored_settings(agent, source)
+        _refuse_ignored_settings(agent, source, kept)
     if prior_data is None and prior_fraction != PRIOR_FRACTION:
         raise ValueError("'prior_fraction' would be ignored, since there is no 'prior_data'")
     if prior_data is not None and kind != "replay":
@@ -105,14 +111,14 @@ def make_plan(
         n_step = 1 if first_format == "own" else _n_step_on_data(agent, source)
         span = Span.of(agent, n_step, _remembers_on_data(agent, source))
         _check_goals(agent, given, span)
-        return Plan(agent, source, Offline(*common, 1, span), steps, mesh)
+        return Plan(agent, source, Offline(*common, 1, span), steps, mesh, kept=kept)
 
     settings: Any = agent
     num_envs = source.env.num_envs * _processes_with_envs(agent, source.env, mesh)
     size = settings.rollout_steps * num_envs
     online, rounds = (*common, size, num_envs, source.env.info_keys), max(1, steps // size)
     if kind == "rollouts":
-        return Plan(agent, source, OnPolicy(*online), rounds, mesh, source.env)
+        return Plan(agent, source, OnPolicy(*online), rounds, mesh, source.env, kept=kept)
 
     prior_rows = 0 if prior_data is None else _prior_rows(settings, prior_data, prior_fraction)
     if prior_data is not None:
@@ -145,6 +151,7 @@ def make_plan(
         capacity=min(settings.buffer_size, rounds * size + (inherited_rows or 0)),
         sharded=mesh is not None and mesh.size > 1 and math.gcd(num_envs, rows) % mesh.size == 0,
         prior_data=None if prior_data is None else _on_device(prior_data, prior_rows, mesh),
+        kept=kept,
     )
 
 
@@ -164,11 +171,11 @@ def _what_it_learns_from(agent: Agent, online: bool) -> str:
     raise TypeError(f"{name} learns from its own actions, so it needs a jrl.envs.Env")
 
 
-def _refuse_ignored_settings(agent: Agent, source: Source) -> None:
+def _refuse_ignored_settings(agent: Agent, source: Source, kept: Collection[str]) -> None:
     defaults = {field.name: field.default for field in dataclasses.fields(agent)}
     for name, reason in agent.ignored_settings(source.action_spec, source.env is not None).items():
         value, default = getattr(agent, name), defaults[name]
-        if isinstance(value, jax.core.Tracer) or _equal(value, default):
+        if name in kept or isinstance(value, jax.core.Tracer) or _equal(value, default):
             continue
         message = f"'{name}' would be ignored, since {reason}. Leave it at {default!r}."
         if name not in _ONLY_WARNED:

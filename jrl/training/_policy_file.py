@@ -17,7 +17,7 @@ from jrl._common.files import publish
 from jrl._common.flat import Flat
 from jrl._common.moments import Moments
 from jrl.collectors import Policy
-from jrl.training import _fingerprints, _format_1
+from jrl.training import _fingerprints, _format_1, _kept
 from jrl.training._arrays import bits_of, is_key, named_leaves
 from jrl.training._complete import CompletePolicy
 from jrl.training._json import CUSTOM, spec_from_json
@@ -35,6 +35,7 @@ def save_policy(path: Path, policy: Any, record: dict[str, Any]) -> None:
         "format_version": FORMAT_VERSION,
         "began_in_format": record["began_in_format"],
         "settings": record["settings"],
+        "kept_settings": record["kept_settings"],
         "networks": record["fingerprints"]["networks"],
         "reads_mask": policy.reads_mask,
         "normalizers": [],
@@ -81,7 +82,9 @@ def load_policy(
     specs = [spec_from_json(header["settings"][key]) for key in ("observation_spec", "action_spec")]
     if header.get("began_in_format", version) == 1:
         specs[0] = _format_1.observation_spec(specs[0])
-    skeleton, nets = _skeleton(agent or _agent_of(header["settings"], path), header, specs)
+    builder = agent or _agent_of(header["settings"], path)
+    builder = _kept.as_it_began(builder, _kept.kept_by(header, builder))
+    skeleton, nets = _skeleton(builder, header, specs)
     expected = named_leaves(skeleton)
     for name in sorted(arrays.keys() | expected.keys()):
         stored, needed = (tree[name].shape if name in tree else None for tree in (arrays, expected))

@@ -50,9 +50,12 @@ class Run:
             `train` adds `seconds`, and what an evaluation or a hook gives. Where a report has no
             value, it is NaN.
         best_policy: The policy of the highest `evaluation_return`, or None without an evaluation.
+        kept_settings: The names of the settings whose defaults or presets have changed since the
+            run began, and that keep their earlier values.
     """
 
     policy: Policy
     state: RunState
     metrics: dict[str, Any]
     best_policy: Policy | None = None
+    kept_settings: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})

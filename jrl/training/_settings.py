@@ -11,7 +11,7 @@ import numpy as np
 
 import jrl
 from jrl import envs
-from jrl.training import _buffers, _fingerprints
+from jrl.training import _buffers, _fingerprints, _kept
 from jrl.training._json import CUSTOM, plain, spec_to_json
 from jrl.training._loops import Offline, OffPolicy
 from jrl.training._plan import Plan
@@ -71,15 +71,16 @@ def describe(
         fingerprints["prior_data"] = _fingerprints.of_dataset(prior_data)
     versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     record = {"format_version": FORMAT_VERSION, "settings": settings, "fingerprints": fingerprints}
+    record["kept_settings"] = plan.kept
     return json.loads(json.dumps(record | {"versions": {"jrl": jrl.__version__} | versions}))
 
 
 def conflicts(stored: dict[str, Any], given: dict[str, Any], agent: Any) -> list[str]:
     """Say in what the record of a call differs from that of the run that it would go on with."""
     old, new = dict(stored["settings"]), dict(given["settings"])
-    # An option that is newer than the run was at its default.
+    # An option that is newer than the run was at its default, unless that has changed.
     defaults = {field.name: plain(field.default) for field in dataclasses.fields(agent)}
-    old["options"] = defaults | old["options"]
+    old["options"] = defaults | _kept.kept_by(stored, agent) | old["options"]
     if old["steps"] < new["steps"]:
         old["steps"] = new["steps"]
     if None in (old.get("env"), new.get("env")):  # Only an env that was built from an id has one.

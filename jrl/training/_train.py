@@ -13,7 +13,7 @@ from jrl._common.ranges import check_range
 from jrl.agents import Agent
 from jrl.datasets import Dataset
 from jrl.specs import Spec
-from jrl.training import _evaluation, _mesh, _settings, _signals
+from jrl.training import _evaluation, _kept, _mesh, _settings, _signals
 from jrl.training._directory import Directory, Row
 from jrl.training._earlier import Earlier
 from jrl.training._evaluation import Evaluation
@@ -96,7 +96,9 @@ def train(
         signals = [] if path is None else stack.enter_context(_signals.deferred())
         mesh = stack.enter_context(_mesh.data_parallel(mesh))
         earlier = None if start is None else Earlier.open(start, stack)
-        first_format = _first_format(path, earlier)
+        stored = None if path is None else _settings.read(path)
+        first_format, kept = _first_format(stored, earlier), _kept_settings(agent, stored, earlier)
+        agent = _kept.as_it_began(agent, kept)
         plan = make_plan(
             agent,
             env,
@@ -107,6 +109,7 @@ def train(
             prior_fraction=prior_fraction,
             inherited_rows=None if earlier is None else earlier.rows,
             first_format=first_format,
+            kept=kept,
         )
         if evaluation is not None:
             _evaluation.check_fits(evaluation, plan.source)
@@ -133,10 +136,15 @@ def _resolved(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
 
 
-def _first_format(path: Path | None, earlier: Earlier | None) -> Literal["own", "start"] | None:
+def _kept_settings(agent: Agent, stored: Any, earlier: Earlier | None) -> dict[str, Any]:
+    if stored is not None:
+        return _kept.kept_by(stored, agent)
+    return {} if earlier is None else _kept.of_networks(earlier.kept_settings(agent), agent)
+
+
+def _first_format(stored: Any, earlier: Earlier | None) -> Literal["own", "start"] | None:
     if earlier is not None:
         return "start" if earlier.began_in_format_1 else None
-    stored = path and _settings.read(path)
     return "own" if stored and stored["began_in_format"] == 1 else None
 
 

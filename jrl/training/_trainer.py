@@ -193,7 +193,7 @@ class Trainer:
     def _result(self, state: RunState, rows: list[Row]) -> Run:
         names = dict.fromkeys(name for row in rows for name in row)
         metrics = {name: np.array([row.get(name, math.nan) for row in rows]) for name in names}
-        return Run(final_policy(self._plan, state), state, metrics, self._best)
+        return Run(final_policy(self._plan, state), state, metrics, self._best, self._plan.kept)
 
 
 def _further_metrics(answer: Any, row: Row) -> Row:
