@@ -18,6 +18,7 @@ import jrl
 from experiments.benchmarks.harness import machine
 from experiments.learning_tasks import TASKS, Task
 from experiments.libraries.remote import PEERS_PYTHON, job_for, remote
+from jrl._common.changed_defaults import completed
 
 KEPT = Path(__file__).with_name("learning_results")
 PAGE = Path(__file__).parents[1] / "docs" / "learning.md"
@@ -61,11 +62,11 @@ class Results:
         if not (file := self._file(task, library, seed)).exists():
             return None
         record, job = json.loads(file.read_text()), task.job(library, seed)
-        # What is newer than the run was at its default.
+        # What is newer than the run was at its default, unless that has changed.
         usual = _plain(job_for(type(task.agent)(), job.env, job.steps))
         old = usual | record["job"]
         if job.own is None:
-            old["settings"] = usual["settings"] | old["settings"]
+            old["settings"] = usual["settings"] | completed(job.algorithm, old["settings"])
         return record if old == _plain(job) and record["episodes"] == self.episodes else None
 
     def records(self, task: Task, library: str) -> list[dict[str, Any]]:

@@ -59,7 +59,8 @@ class FQL(OffPolicyAgent):
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options, (size,) = self.mlp_options(rngs), action_spec.shape
-        of_critics = options | {"layer_norm": self.layer_norm or self.critic_layer_norm}
+        of_critics: dict[str, Any] = dict(options)
+        of_critics["layer_norm"] = self.layer_norm or self.critic_layer_norm
         critic = make_critics(observation_spec, action_spec, count=self.num_critics, **of_critics)
         memory = {key: options.pop(key) for key in ("memory", "cell") if key in options}
         flow, actor = (
