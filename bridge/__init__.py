@@ -21,6 +21,7 @@ __all__ = [
     "from_module",
     "from_replay_buffer",
     "from_torchrl",
+    "jit",
     "prefetch",
     "to_jax",
     "to_module",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from bridge.policies import TorchPolicy
     from bridge.replay import from_replay_buffer, to_replay_buffer
     from bridge.sources import prefetch
+    from bridge.updates import jit
     from bridge.weights import weights_to_jax, weights_to_torch
 else:
     _HOMES = {
@@ -60,6 +62,7 @@ else:
         ".policies": ("TorchPolicy",),
         ".replay": ("from_replay_buffer", "to_replay_buffer"),
         ".sources": ("prefetch",),
+        ".updates": ("jit",),
         ".weights": ("weights_to_jax", "weights_to_torch"),
     }
     _NEED_TORCHRL = (".envs", ".estimators", ".modules.losses", ".policies", ".replay")

@@ -11,12 +11,10 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from bridge._schemas import STORAGE, bind, operation_key
 from bridge.conversion import to_jax
 from jrl._aten.graph import Constant, Graph, Step, Value, Weight
 from jrl._aten.operations import OPERATIONS
-
-# Arguments that say where or how a result is stored, and not what it is.
-_STORAGE = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -99,8 +97,7 @@ def _culprit(module: nn.Module, error: BaseException) -> str:
 def _operation(target: Any) -> str | None:
     """The key in `OPERATIONS`."""
     if isinstance(target, torch._ops.OpOverload):
-        names = (target.__name__, target.overloadpacket.__name__)
-        return next((x for x in names if x in OPERATIONS and target.namespace == "aten"), None)
+        return operation_key(target.__name__) if target.namespace == "aten" else None
     name = getattr(target, "__name__", "")
     return name if name in OPERATIONS and target is getattr(operator, name, None) else None
 
@@ -203,7 +200,7 @@ class _Translation:
             )
             raise ValueError(f"{self._origin(node)} calls '{target}', which {cause}")
         given = _bound(node)
-        arguments = [value for name, value in given.items() if name not in _STORAGE]
+        arguments = [value for name, value in given.items() if name not in STORAGE]
         if operation == "squeeze":  # Not the batch axis, even when its length is 1.
             arguments = [arguments[0], _unit_axes(*arguments)]
         value = self._add(operation, self._argument(arguments), node)
@@ -224,12 +221,9 @@ class _Translation:
 
 
 def _bound(node: fx.Node) -> Mapping[Any, Any]:
-    """A call's arguments by name, in the order of its schema and with its defaults."""
     if not isinstance(node.target, torch._ops.OpOverload):
         return dict(enumerate(node.args))
-    formal = node.target._schema.arguments
-    given = dict(zip((x.name for x in formal), node.args, strict=False)) | dict(node.kwargs)
-    return {x.name: given.get(x.name, x.default_value) for x in formal}
+    return bind(node.target, node.args, node.kwargs)
 
 
 def _unit_axes(node: fx.Node, axes: Any = None) -> list[int]:

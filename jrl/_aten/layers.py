@@ -60,7 +60,7 @@ def max_pool(
 ) -> Array:
     if set(dilation) != {1}:
         raise NotImplementedError(f"dilation={dilation}")
-    window, strides, pads = _windows(x, rank, size, stride, padding, ceil)
+    window, strides, pads = windows(x, rank, size, stride, padding, ceil)
     return lax.reduce_window(x, -np.inf, lax.max, window, strides, pads)
 
 
@@ -74,7 +74,7 @@ def average_pool(
     count_padding: bool,
     divisor: int | None = None,
 ) -> Array:
-    window, strides, pads = _windows(x, rank, size, stride, padding, ceil)
+    window, strides, pads = windows(x, rank, size, stride, padding, ceil)
     total = lax.reduce_window(x, 0.0, lax.add, window, strides, pads)
     if divisor:
         return total / divisor
@@ -172,7 +172,7 @@ def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
     return x if bias is None else x + bias
 
 
-def _windows(
+def windows(
     x: Array, rank: int, size: Sizes, stride: Sizes, padding: Sizes, ceil: bool
 ) -> tuple[Sizes, Sizes, list[tuple[int, int]]]:
     """The window, strides and padding of a pooling, for all axes."""

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jrl._aten import layers
+from jrl._aten import layers, strided
+from jrl._aten.training import TRAINING
 
 Axes = int | tuple[int, ...] | None
 
@@ -48,7 +49,7 @@ def _divide(x: Any, y: Any, rounding: str | None = None) -> Array:
 
 
 def _scaled(y: Any, alpha: float) -> Any:
-    return y if alpha == 1 else alpha * y
+    return y if not isinstance(alpha, Array) and alpha == 1 else alpha * y
 
 
 def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -126,11 +127,39 @@ def _gather(x: Array, axis: int, index: Array, _: bool) -> Array:
     return jnp.take_along_axis(x[tuple(spans)], index, axis)
 
 
-def _scatter(x: Array, axis: int, index: Array, values: Any) -> Array:
+def _scatter(x: Array, axis: int, index: Array, values: Any, how: str = "set") -> Array:
     places = list(jnp.indices(index.shape, sparse=True))
     places[axis] = index
     values = values[tuple(map(slice, index.shape))] if jnp.ndim(values) else values
-    return x.at[tuple(places)].set(values)
+    return getattr(x.at[tuple(places)], how)(values)
+
+
+def _sort(x: Array, axis: int, descending: bool) -> tuple[Array, Array]:
+    order = jnp.argsort(x, axis, descending=descending)
+    return jnp.take_along_axis(x, order, axis), order
+
+
+def _top(x: Array, count: int, axis: int, largest: bool, _: bool) -> list[Array]:
+    return [part[_along(x, axis, slice(count))] for part in _sort(x, axis, largest)]
+
+
+def _search(edges: Array, x: Any, _: bool, right: bool, side: str | None, order: Any) -> Array:
+    if order is not None:
+        raise NotImplementedError("a 'sorter'")
+    edges, x = edges if edges.ndim == 1 else edges[..., None, :], jnp.expand_dims(x, -1)
+    return jnp.sum(edges <= x if right or side == "right" else edges < x, -1)
+
+
+def _solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) -> Array:
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    return lax.linalg.triangular_solve(a, b, left_side=left, lower=not upper, unit_diagonal=unit)
+
+
+def _cholesky(x: Array, upper: bool, _: bool) -> tuple[Array, Array]:
+    """The factor, and whether it failed."""
+    factor = jnp.linalg.cholesky(x, upper=upper, symmetrize_input=False)
+    return factor, jnp.isnan(factor).any((-2, -1))
 
 
 def _pad(x: Array, sizes: Sequence[int], mode: str, value: float | None) -> Array:
@@ -149,10 +178,10 @@ def _one_hot(index: Array, classes: int) -> Array:
 
 _AS_IN_NUMPY = (
     "acos asin atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh "
-    "cumsum exp exp2 expm1 flip floor floor_divide fmod isfinite isinf isnan log log10 log1p "
-    "log2 logaddexp logical_and logical_not logical_or logical_xor matmul maximum minimum "
-    "moveaxis reciprocal remainder reshape sign sin sinh sqrt square stack tan tanh tile tril "
-    "triu trunc where"
+    "cumprod cumsum dot exp exp2 expm1 flip floor floor_divide fmod isfinite isinf isnan "
+    "log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor matmul "
+    "maximum minimum moveaxis reciprocal remainder reshape sign sin sinh sqrt square stack tan "
+    "tanh tile tril triu trunc where"
 )
 
 ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -163,17 +192,25 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "__or__": jnp.bitwise_or,
     "abs": lambda x: x * jnp.sign(x),
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
+    "addmm": lambda bias, x, y, beta, alpha: _scaled(bias, beta) + _scaled(x @ y, alpha),
     "bmm": jnp.matmul,
     "clamp": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "clamp_min": _clamp,
     "clip": _clamp,
+    "digamma": lax.digamma,
     "div": _divide,
     "einsum": lambda equation, operands, _: jnp.einsum(equation, *operands),
     "erf": lax.erf,
+    "erfc": lax.erfc,
+    "erfinv": lax.erf_inv,
+    "lgamma": lax.lgamma,
+    "linalg_cholesky_ex": _cholesky,
+    "linalg_solve_triangular": _solve_triangular,
     "max.other": jnp.maximum,
     "min.other": jnp.minimum,
     "mm": jnp.matmul,
+    "polygamma": lambda order, x: lax.polygamma(jnp.asarray(order, x.dtype), x),
     "round": lambda x, decimals=0: jnp.round(x, decimals),
     "rsqrt": lax.rsqrt,
     "rsub": lambda x, y, alpha: y - _scaled(x, alpha),
@@ -229,6 +266,8 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
         name: _reduction(getattr(jnp, name))
         for name in ("all", "amax", "amin", "any", "argmax", "argmin", "mean", "prod", "sum")
     },
+    "_is_all_true": jnp.all,
+    "_is_any_true": jnp.any,
     "linalg_vector_norm": _norm,
     "logsumexp": _reduction(jax.nn.logsumexp),
     "max.default": jnp.max,
@@ -239,6 +278,10 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "std.dim": lambda *arguments: _root(_variance(*arguments), 2),
     "var.correction": _variance,
     "var.dim": _variance,
+    "var_mean": lambda x, axes, correction, keep: (
+        _variance(x, axes, correction, keep),
+        _reduction(jnp.mean)(x, axes, keep),
+    ),
 }
 
 SHAPES: dict[str, Callable[..., Any]] = {
@@ -271,13 +314,21 @@ INDEXING: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "index_select": lambda x, axis, index: jnp.take(x, index.reshape(-1), axis),
     "masked_fill": lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x),
+    "nonzero_static": lambda x, count, fill: jnp.argwhere(x, size=count, fill_value=fill),
     "one_hot": _one_hot,
+    "read_view": strided.read_view,
     "scatter.src": _scatter,
     "scatter.value": _scatter,
+    "scatter_add": partial(_scatter, how="add"),
+    "searchsorted": _search,
     "select": lambda x, axis, index: x[_along(x, axis, index)],
     "select_scatter": lambda x, part, axis, index: x.at[_along(x, axis, index)].set(part),
     "slice": lambda x, axis, *span: x[_along(x, axis, slice(*span))],
     "slice_scatter": lambda x, part, axis, *span: x.at[_along(x, axis, slice(*span))].set(part),
+    "sort.default": _sort,
+    "sort.stable": lambda x, _, axis, descending: _sort(x, axis, descending),
+    "topk": _top,
+    "write_view": strided.write_view,
 }
 
 # A step of `astype` follows those that choose a dtype.
@@ -290,12 +341,16 @@ CREATION: dict[str, Callable[..., Any]] = {
     "astype": lambda x, dtype: jnp.asarray(x, jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))),
     "copy": lambda x, source: jnp.broadcast_to(source, x.shape).astype(x.dtype),
     "detach": lax.stop_gradient,
+    "fill": lambda x, value: jnp.full(x.shape, value, x.dtype),
     "full": jnp.full,
     "full_like": lambda x, value: jnp.full(x.shape, value),
     "ones": jnp.ones,
     "ones_like": jnp.ones_like,
     "scalar_tensor": jnp.asarray,
-    "zeros_like": jnp.zeros_like,
+    **dict.fromkeys(("empty_like", "zero", "zeros_like"), jnp.zeros_like),
+    **dict.fromkeys(("new_empty", "new_empty_strided"), lambda _, shape, *__: jnp.zeros(shape)),
+    "empty_strided": lambda shape, _: jnp.zeros(shape),
 }
 
 OPERATIONS = ARITHMETIC | ACTIVATIONS | LAYERS | REDUCTIONS | SHAPES | INDEXING | CREATION
+OPERATIONS |= TRAINING

@@ -1,0 +1,125 @@
+"""Watching the Python side of a call: the code that runs, and effects that no program can repeat."""
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from tensordict.utils import _ContextManager
+
+from bridge.updates._graph import LIBRARIES, current_line, is_own, package_of
+
+# The modules whose C functions only compute, or change objects that `State` can see.
+PURE_MODULES = {
+    *("builtins", "math", "cmath", "itertools", "sys", "re", "gc", "collections", "functools"),
+    *("_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator"),
+    *("_thread", "_warnings", "_weakref", "_sre", "_struct", "_typing", "_imp", "types", "weakref"),
+    *("numpy", "optree", "tensordict", "torch"),
+}
+_IMPURE = {"print", "input", "breakpoint", "start_new_thread", "start_joinable_thread"}
+_IMPURE_IN_TORCH = {
+    **dict.fromkeys(
+        ("numpy", "tolist", "apply_", "_to_dlpack", "_to_dlpack_versioned"),
+        "Keep the values in tensors, or return them",
+    ),
+    **dict.fromkeys(("manual_seed", "seed", "set_state"), "Seed it outside the function"),
+}
+# These read files and clocks for their own ends, once.
+_QUIET = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "warnings"}
+_QUIET |= {"_py_warnings"}
+
+
+class Watcher:
+    """What the calls so far have run.
+
+    Attributes:
+        codes: The code that is not a library's, each with its global variables.
+        names: The attribute names and strings in that code.
+        library_names: Those in the libraries' code.
+        fragments: The strings from which the former code may have put a name together.
+        modes: The global modes of tensordict and TorchRL that it reads, such as the exploration's.
+        effect: The first thing in the last call that a program cannot repeat.
+    """
+
+    def __init__(self) -> None:
+        self.codes: dict[CodeType, dict[str, Any]] = {}
+        self.names: set[str] = set()
+        self.library_names: set[str] = set()
+        self.fragments: set[str] = set()
+        self.modes: list[Any] = []
+        self.effect: str | None = None
+        self._seen: dict[int, CodeType] = {}
+
+    @contextlib.contextmanager
+    def watching(self, is_paused: Callable[[], object]) -> Iterator[None]:
+        self.effect, earlier, collects = None, sys.getprofile(), gc.isenabled()
+        self._is_paused = is_paused
+        gc.disable()  # A collection runs callbacks and finalisers, which are not the function's.
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(earlier if callable(earlier) else None)
+            if collects:
+                gc.enable()
+
+    def _on_event(self, frame: FrameType, event: str, callee: Any) -> None:
+        if event == "call":
+            if id(frame.f_code) not in self._seen and not self._is_paused():
+                self._enter(frame)
+        elif event == "c_call" and not self._is_paused():
+            if callee is getattr or callee is hasattr:
+                self._note_computed_name(frame)
+            elif self.effect is None and (advice := _advice_on(callee)) and _matters(frame):
+                self.effect = f"calls `{callee.__name__}` at {current_line()}. {advice}"
+
+    def _enter(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if package_of(frame) == "jax":
+            self.effect = self.effect or f"calls JAX at {current_line()}. Use torch's operations"
+            return
+        self._seen[id(code)] = code
+        if is_own(frame) or code.co_name == "<module>" or package_of(frame) == "jrl":
+            return
+        self._names_for(frame).update(code.co_names, (x for x in code.co_consts if type(x) is str))
+        if package_of(frame) not in LIBRARIES:
+            self.codes[code] = frame.f_globals
+        used = (frame.f_globals.get(name) for name in code.co_names)
+        self.modes += [x for x in used if isinstance(x, _ContextManager) and x not in self.modes]
+
+    def _note_computed_name(self, frame: FrameType) -> None:
+        strings = {x for x in frame.f_locals.values() if type(x) is str}
+        if package_of(frame) in LIBRARIES or is_own(frame):
+            self.library_names |= strings
+        else:
+            self.fragments |= strings | {x for x in frame.f_code.co_consts if type(x) is str}
+            self.fragments.discard("")
+
+    def _names_for(self, frame: FrameType) -> set[str]:
+        return self.library_names if package_of(frame) in LIBRARIES else self.names
+
+
+def _advice_on(callee: Any) -> str | None:
+    """What to do about a C function, unless it is harmless."""
+    name, owner = callee.__name__, callee.__self__
+    module = callee.__module__
+    if module is None:  # A method. Its module is that of the class that defines it.
+        classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+        module = next((x for x in classes if name in vars(x)), object).__module__
+    package = module.partition(".")[0]
+    if name in _IMPURE or package not in PURE_MODULES:
+        return "A program would not repeat that, so do it outside the function"
+    return _IMPURE_IN_TORCH.get(name) if package == "torch" else None
+
+
+def _matters(frame: FrameType | None) -> bool:
+    """Whether a C call is the function's own, and not part of an import, a warning or recording."""
+    if frame is not None and is_own(frame):
+        return False
+    while frame is not None and frame.f_code.co_name != "_run_in_torch":
+        if package_of(frame) in _QUIET:
+            return False
+        frame = frame.f_back
+    return True
