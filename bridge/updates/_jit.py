@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import functools
+import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -23,6 +24,12 @@ Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 # often one cause may need a new program. Optimisers and lazy modules do the former as they start.
 _WINDOW, _MOST_FAILURES, _MOST_MISSES = 100, 3, 10
 _MOST_PROGRAMS = 64
+_BRANCHES = "Keep it in a tensor and choose with torch.where, or compute it outside and pass it in"
+_PADS_EPISODES = re.compile(r"torchrl.(objectives.value|modules.tensordict_module.rnn)")
+_PADDING = (
+    "TorchRL pads each episode there. Give its estimators vectorized=False, and its recurrent "
+    "modules recurrent_backend='scan', recurrent_recompute='full'"
+)
 _RUNNING = contextvars.ContextVar["_Jitted | None"]("bridge.jit", default=None)
 
 
@@ -98,10 +105,8 @@ class _Jitted:
                 return answer[0]
             unmet = unmet or answer
         if unmet:
-            cause = (
-                f"the value that it needs at {unmet.line} keeps changing. Keep that value in a "
-                "tensor and choose with torch.where, or compute it outside and pass it in"
-            )
+            advice = _PADDING if _PADS_EPISODES.search(unmet.line) else _BRANCHES
+            cause = f"the value that it needs at {unmet.line} keeps changing. {advice}"
         return self._learn(args, kwargs, key, inputs, values, cause or self._difference(key))
 
     def _learn(
@@ -142,9 +147,9 @@ class _Jitted:
             failure = "leaves a global mode changed. Set it in a `with` block"
         is_complete = not changes and state.covers(self._state) and key[1] == self._modes()
         if recording and recording.recorder.unsupported:
-            raise ValueError(
-                f"bridge.jit cannot compile `{self._name}`: it {recording.recorder.failure}."
-            )
+            failure = recording.recorder.failure or ""
+            advice = f" {_PADDING}." if _PADS_EPISODES.search(failure) else ""
+            raise ValueError(f"bridge.jit cannot compile `{self._name}`: it {failure}.{advice}")
         if recording and is_complete and not failure:
             failure = self._keep(recording, key, inputs)
         if failure and self._has_recurred(failure, _MOST_FAILURES):
@@ -168,6 +173,9 @@ class _Jitted:
 
     def _keep(self, recording: Recording, key: Any, inputs: list[Any]) -> str | None:
         """Check the recording's program and keep it. Returns the reason if there can be none."""
+        states = recording.generator_states
+        if self._watcher.has_rewound and not recording.recorder.draws_repeat(states):
+            return "sets a generator's state around a random draw. Draw outside that part"
         try:
             program, expected = recording.program(self._executables)
         except NotReplayableError as error:
@@ -178,6 +186,10 @@ class _Jitted:
                 "argument shares with another tensor, and this call has not seen that. Pass a clone."
             )
         if unmet := program.unmet(_check.run_on(program.executable, expected.inputs)[0]):
+            if not isinstance(
+                unmet.expected, float
+            ):  # Once, it may be a tie that rounding decides.
+                return f"takes another branch at {unmet.line} than its program. Run it in torch"
             return (
                 f"needs the exact value of a computed tensor at {unmet.line}. Return the tensor, "
                 "or read it with `item`"

@@ -90,6 +90,19 @@ class Recorder(TorchDispatchMode):
             self._attempt(finish, result)
         return result
 
+    def draws_repeat(self, first_states: Mapping[torch.Generator, Tensor]) -> bool:
+        """Whether the draws, made again in order, give the same values and end in the same state."""
+        last_states = {generator: generator.get_state() for generator in first_states}
+        if not {draw.generator for draw in self.draws} <= first_states.keys():
+            return False
+        for generator, state in first_states.items():
+            generator.set_state(state)
+        checks = [draw.again().equal(draw.value) for draw in self.draws]
+        for generator, state in last_states.items():
+            checks.append(generator.get_state().equal(state))
+            generator.set_state(state)
+        return all(checks)
+
     def require(self, node: Node, expected: Any) -> None:
         self.numbers.conditions.append(Condition(node, expected, current_line()))
 

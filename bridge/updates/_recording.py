@@ -39,6 +39,8 @@ class Recording:
         leaves = (self._stand_in(i, x) for i, x in enumerate(inputs) if is_leaf(x))
         self._call, self._copies = build(structure, leaves), list[Any]()
         flatten(self._call, self._copies)
+        generators = (torch.default_generator, *torch.cuda.default_generators)
+        self.generator_states = {generator: generator.get_state() for generator in generators}
         self._tensors = {i: x for i, x in enumerate(self._copies) if isinstance(x, Tensor)}
 
     def run(self, function: Callable[..., Any]) -> Any:

@@ -33,8 +33,9 @@ from bridge.updates._trees import objects, split
 from bridge.updates._watcher import PURE_MODULES, Watcher
 
 _ATOMS = NUMBER_TYPES | {bool, str, bytes, type(None), Number}
-# What tensordict and TorchRL derive from their other attributes, and renew as they please.
+# What the libraries derive from their other attributes, and renew as they please.
 _CACHES = {"_cache", "_last_op", "_last_op_queue", "_lock_parents_weakrefs", "_lock_recursion"}
+_CACHES |= {"_flat_weight_refs", "_flat_weights"}
 _MOST_ARRAY_BYTES = 2**20
 _MISSING = object()
 _DATA_POINTER, _TENSOR_FORM = Tensor.data_ptr, operator.attrgetter("requires_grad", "shape")

@@ -24,7 +24,7 @@ _IMPURE_IN_TORCH = {
         ("numpy", "tolist", "apply_", "_to_dlpack", "_to_dlpack_versioned"),
         "Keep the values in tensors, or return them",
     ),
-    **dict.fromkeys(("manual_seed", "seed", "set_state"), "Seed it outside the function"),
+    **dict.fromkeys(("manual_seed", "seed"), "Seed it outside the function"),
 }
 # These read files and clocks for their own ends, once.
 _QUIET = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "warnings"}
@@ -41,6 +41,7 @@ class Watcher:
         fragments: The strings from which the former code may have put a name together.
         modes: The global modes of tensordict and TorchRL that it reads, such as the exploration's.
         effect: The first thing in the last call that a program cannot repeat.
+        has_rewound: Whether that call set a generator's state, as checkpointing does.
     """
 
     def __init__(self) -> None:
@@ -50,12 +51,13 @@ class Watcher:
         self.fragments: set[str] = set()
         self.modes: list[Any] = []
         self.effect: str | None = None
+        self.has_rewound = False
         self._seen: dict[int, CodeType] = {}
 
     @contextlib.contextmanager
     def watching(self, is_paused: Callable[[], object]) -> Iterator[None]:
         self.effect, earlier, collects = None, sys.getprofile(), gc.isenabled()
-        self._is_paused = is_paused
+        self._is_paused, self.has_rewound = is_paused, False
         gc.disable()  # A collection runs callbacks and finalisers, which are not the function's.
         sys.setprofile(self._on_event)
         try:
@@ -72,6 +74,8 @@ class Watcher:
         elif event == "c_call" and not self._is_paused():
             if callee is getattr or callee is hasattr:
                 self._note_computed_name(frame)
+            elif callee.__name__ == "set_state":
+                self.has_rewound = True
             elif self.effect is None and (advice := _advice_on(callee)) and _matters(frame):
                 self.effect = f"calls `{callee.__name__}` at {current_line()}. {advice}"
 

@@ -134,6 +134,18 @@ def _scatter(x: Array, axis: int, index: Array, values: Any, how: str = "set") -
     return getattr(x.at[tuple(places)], how)(values)
 
 
+def _masked_scatter(x: Array, mask: Array, values: Array) -> Array:
+    mask = jnp.broadcast_to(mask, x.shape)
+    places = jnp.cumsum(mask).reshape(x.shape) - 1
+    return jnp.where(mask, values.ravel()[places], x) if values.size else x
+
+
+def _slice_scatter(x: Array, part: Array, axis: int, *span: Any) -> Array:
+    start, steps = [0] * x.ndim, [1] * x.ndim
+    start[axis], _, steps[axis] = slice(*span).indices(x.shape[axis])
+    return strided.overlay(x, part, start, steps) if part.size else x
+
+
 def _sort(x: Array, axis: int, descending: bool) -> tuple[Array, Array]:
     order = jnp.argsort(x, axis, descending=descending)
     return jnp.take_along_axis(x, order, axis), order
@@ -314,6 +326,7 @@ INDEXING: dict[str, Callable[..., Any]] = {
     "index_put": _index_put,
     "index_select": lambda x, axis, index: jnp.take(x, index.reshape(-1), axis),
     "masked_fill": lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x),
+    "masked_scatter": _masked_scatter,
     "nonzero_static": lambda x, count, fill: jnp.argwhere(x, size=count, fill_value=fill),
     "one_hot": _one_hot,
     "read_view": strided.read_view,
@@ -324,7 +337,7 @@ INDEXING: dict[str, Callable[..., Any]] = {
     "select": lambda x, axis, index: x[_along(x, axis, index)],
     "select_scatter": lambda x, part, axis, index: x.at[_along(x, axis, index)].set(part),
     "slice": lambda x, axis, *span: x[_along(x, axis, slice(*span))],
-    "slice_scatter": lambda x, part, axis, *span: x.at[_along(x, axis, slice(*span))].set(part),
+    "slice_scatter": _slice_scatter,
     "sort.default": _sort,
     "sort.stable": lambda x, _, axis, descending: _sort(x, axis, descending),
     "topk": _top,

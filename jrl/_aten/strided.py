@@ -40,7 +40,19 @@ def write_view(memory: Array, value: Array, strides: Sizes, offset: int) -> Arra
     part = part.transpose(np.argsort(np.argsort(block.axes))).reshape(block.extent)
     if part.size == memory.size:
         return part.reshape(-1)
-    return lax.dynamic_update_slice(memory.reshape(block.grid), part, block.start).reshape(-1)
+    return overlay(memory.reshape(block.grid), part, block.start).reshape(-1)
+
+
+def overlay(x: Array, part: Array, start: Sizes, steps: Sizes | None = None) -> Array:
+    """`x`, with `part` in place of the slice from `start`.
+
+    It is no `dynamic_update_slice`, since XLA runs that in place. In JAX 0.12.1 it does so on a CPU
+    even while `part` is computed from other places of `x`, and so reads what it has overwritten.
+    """
+    axes = zip(x.shape, part.shape, start, steps or [1] * x.ndim, strict=True)
+    pads = [(first, n - first - (k - 1) * step - 1, step - 1) for n, k, first, step in axes]
+    inside = lax.pad(jnp.ones(part.shape, bool), False, pads)
+    return jnp.where(inside, lax.pad(part.astype(x.dtype), jnp.zeros((), x.dtype), pads), x)
 
 
 def _block(length: int, shape: Sizes, strides: Sizes, offset: int) -> _Block | None:

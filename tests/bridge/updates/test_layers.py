@@ -29,6 +29,7 @@ def through_views(x, linear):
     y[:, 1::2].mul_(2)
     y.T[0] += y[:, -1]
     y.diagonal().zero_()
+    y[1:] = y[1:] - y[:-1]
     y[y[:, 0] > 0] = 1.0
     return y.unfold(1, 3, 1).sum(-1) + y.flip(0).roll(1, 1)[:, :3].cumsum(1)
 
