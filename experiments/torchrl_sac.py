@@ -1,11 +1,8 @@
-"""A TorchRL SAC script whose updates run in torch or in JAX. All else is the same torch code."""
+"""A TorchRL SAC script, with and without the one line that runs its update in JAX."""
 
 import time
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-import jax
-import optax
 import torch
 import tyro
 from tensordict.nn import NormalParamExtractor, TensorDictModule
@@ -16,46 +13,8 @@ from torchrl.modules import MLP, ProbabilisticActor, TanhNormal, ValueOperator
 from torchrl.objectives import SACLoss, SoftUpdate
 
 import bridge
-import jrl
 
 ROUND, BATCH, LEARNING_RATE, TAU = 200, 256, 1e-3, 0.005
-Learner = Callable[[Any], None]
-
-
-def in_torch(loss_module: Any, example: Any) -> Learner:
-    adam = torch.optim.Adam(loss_module.parameters(), LEARNING_RATE, fused=True)
-    updater = SoftUpdate(loss_module, tau=TAU)
-
-    def learn(batches: Any) -> None:
-        for batch in batches:
-            terms = loss_module(batch)
-            adam.zero_grad()
-            (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
-            adam.step()
-            updater.step()
-
-    return learn
-
-
-def in_jax(loss_module: Any, example: Any) -> Learner:
-    nets, targets, loss = bridge.from_loss(loss_module, example)
-    adam = optax.adam(LEARNING_RATE)
-    state = nets, targets, adam.init(nets), jax.random.key(torch.initial_seed())
-
-    def update(state: Any, batch: Any) -> tuple[Any, Any]:
-        nets, targets, moments, key = state
-        key, now = jax.random.split(key)
-        grads, terms = jax.grad(loss, has_aux=True)(nets, targets, batch, now)
-        steps, moments = adam.update(grads, moments)
-        nets = optax.apply_updates(nets, steps)
-        return (nets, jrl.losses.soft_update(nets, targets, tau=TAU), moments, key), terms
-
-    def learn(batches: Any) -> None:
-        nonlocal state
-        state, _ = jax.lax.scan(update, state, bridge.to_jax(batches))
-        bridge.weights_to_torch(state[0], into=loss_module)
-
-    return learn
 
 
 class Result(NamedTuple):
@@ -65,7 +24,7 @@ class Result(NamedTuple):
     episode_return: float
 
 
-def train(learner: Callable[[Any, Any], Learner], steps: int, width: int, seed: int) -> Result:
+def train(in_jax: bool, steps: int, width: int, seed: int) -> Result:
     start, env = time.perf_counter(), GymEnv("Pendulum-v1")
     torch.manual_seed(seed)
     env.set_seed(seed)
@@ -81,11 +40,25 @@ def train(learner: Callable[[Any, Any], Learner], steps: int, width: int, seed: 
     critics = [ValueOperator(MLP(4, 1, **layers), ["observation", "action"]) for _ in range(2)]
     loss_module = SACLoss(actor, critics, loss_function="l2")
     buffer = ReplayBuffer(storage=LazyTensorStorage(steps))
-    learn, size = learner(loss_module, env.rollout(2)), min(ROUND, steps)
+    adam = torch.optim.Adam(loss_module.parameters(), LEARNING_RATE, fused=True)
+    updater = SoftUpdate(loss_module, tau=TAU)
+
+    def update(batch: Any) -> None:
+        terms = loss_module(batch)
+        (terms["loss_actor"] + terms["loss_qvalue"] + terms["loss_alpha"]).backward()
+        adam.step()
+        adam.zero_grad()
+        updater.step()
+
+    if in_jax:
+        update = bridge.jit(update)
+
+    size = min(ROUND, steps)
     sizes = {"frames_per_batch": size, "total_frames": steps}
     for data in Collector(env, actor, **sizes, auto_register_policy_transforms=False):
         buffer.extend(data)
-        learn(buffer.sample(size * BATCH).reshape(size, BATCH))
+        for batch in buffer.sample(size * BATCH).reshape(size, BATCH):
+            update(batch)
     seconds = time.perf_counter() - start
 
     env.set_seed(seed + 1)
@@ -100,7 +73,7 @@ def main(
     width: int = 128,
     seed: int = 0,
 ) -> None:
-    """Train on Pendulum, with one update for each step. The times include converting and compiling.
+    """Train on Pendulum, with one update for each step. The times include recording and compiling.
 
     Args:
         updates: Where the loss, the optimiser and the targets run.
@@ -109,9 +82,9 @@ def main(
         seed: Decides the weights and the episodes.
     """
     seconds = []
-    for name, learner in (("jax", in_jax), ("torch", in_torch)):
+    for name in ("jax", "torch"):
         if updates in (name, "both"):
-            result = train(learner, steps, width, seed)
+            result = train(name == "jax", steps, width, seed)
             seconds.append(result.seconds)
             print(
                 f"TorchRL's SAC on Pendulum, updates in {name}: {result.seconds:.1f} s for "
@@ -119,7 +92,9 @@ def main(
                 flush=True,
             )
     if updates == "both":
-        print(f"With bridge.from_loss it is {seconds[1] / seconds[0]:.1f} times as fast")
+        print(
+            f"With `update = bridge.jit(update)` it is {seconds[1] / seconds[0]:.1f} times as fast"
+        )
 
 
 if __name__ == "__main__":

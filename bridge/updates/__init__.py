@@ -2,7 +2,8 @@
 
 A call that no program fits runs in torch, so it is right whatever the function does. Meanwhile:
 
-- `_watcher` notes the Python code that runs, and `_state` finds all that this code can read;
+- `_watcher` notes the Python code that runs, and `_walk` finds all that this code can read;
+- `_state` tells when any of that changes;
 - `_recorder` turns the tensor operations into a graph, over the memory model in `_memory`;
 - `_numbers` follows Python's numbers, and keeps each branch that they take as a condition.
 

@@ -14,10 +14,11 @@ from bridge.updates._numbers import Number, pinned, replace_numbers, value_of
 from bridge.updates._recorder import Recorder
 
 # Functions that take a tensor wherever they take a number, with the same result.
-_TAKE_TENSORS = set(
-    "add sub rsub mul div truediv rdiv pow rpow eq ne lt le gt ge clamp clip clamp_min clamp_max "
-    "lerp where fill masked_fill iadd isub imul idiv itruediv radd rmul rtruediv".split()
-)
+_TAKE_TENSORS = {
+    *("add", "sub", "rsub", "mul", "div", "truediv", "rdiv", "pow", "rpow", "eq", "ne", "lt"),
+    *("le", "gt", "ge", "clamp", "clip", "clamp_min", "clamp_max", "lerp", "where", "fill"),
+    *("masked_fill", "iadd", "isub", "imul", "idiv", "itruediv", "radd", "rmul", "rtruediv"),
+}
 _FILL = {"tensor", "as_tensor", "scalar_tensor", "full", "full_like", "new_full", "new_tensor"}
 _SCALE_BY_A_NUMBER = {"add", "sub", "addcdiv", "addcmul"}
 _MOST_LISTED = 64

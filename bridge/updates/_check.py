@@ -5,6 +5,7 @@ full step, and a ReLU near 0 may switch. So where a tensor is not close at once,
 again on inputs that are moved by rounding errors, and may differ by as much as that moves it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -79,7 +80,10 @@ def gap(executable: Executable, expected: Expected) -> str | None:
 
 def _distance(x: Tensor, y: Tensor, finite: bool = False) -> float:
     """The largest difference. NaN equals only NaN; with `finite`, it and infinity are left out."""
-    x, y = x.cpu().double(), y.cpu().double()
+    dtype = torch.float32 if x.dtype == torch.float32 else torch.float64
+    x, y = x.to("cpu", dtype), y.to("cpu", dtype)
+    if math.isfinite(largest := float((x - y).abs_().max())):
+        return largest
     differences = torch.where((x == y) | (x.isnan() & y.isnan()), 0, (x - y).abs())
     worst = 0 if finite else torch.inf
     return float(differences.nan_to_num(worst, worst).max())
@@ -89,8 +93,8 @@ def _nudged(x: Tensor, size: float, generator: torch.Generator) -> Tensor:
     """Whole numbers stay, since they are counts, flags and bounds."""
     if not x.is_floating_point():
         return x
-    noise = 2 * torch.rand(x.shape, generator=generator, dtype=torch.float64).to(x.device) - 1
-    return torch.where(x == x.round(), x, (x * (1 + size * noise)).to(x.dtype))
+    noise = 2 * torch.rand(x.shape, generator=generator).to(x.device) - 1
+    return torch.where(x == x.round(), x, x + (x * size * noise).to(x.dtype))
 
 
 def _precision(executable: Executable, expected: Expected) -> float:

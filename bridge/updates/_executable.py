@@ -42,7 +42,7 @@ class Executable:
 
     @functools.cached_property
     def bundles(self) -> list[list[int]]:
-        """The outputs that are joined into one array. Each array costs microseconds to take over."""
+        """The outputs that are joined into one array, since each array costs microseconds."""
         bundles = collections.defaultdict(list)
         for index, (size, dtype, device) in enumerate(self.outputs):
             bundles[index if size >= _LARGE else (dtype, device)].append(index)

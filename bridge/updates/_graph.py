@@ -11,7 +11,7 @@ from typing import Any
 from jrl._aten.graph import Graph, Step, Value
 
 # Code whose global variables and classes are taken to stay as they are.
-LIBRARIES = sys.stdlib_module_names | {"numpy", "tensordict", "torch", "torchrl"}
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "tensordict", "torch", "torchrl"}
 
 _OWN_FOLDER = str(Path(__file__).parent)
 _ORDER = itertools.count()
@@ -61,8 +61,13 @@ def _nodes_in(arguments: tuple[Any, ...]) -> Iterator[Node]:
             yield argument
 
 
+def is_library(module: object) -> bool:
+    """By a module's name. Code without one is what a library has generated."""
+    return module is None or str(module).partition(".")[0] in _LIBRARIES
+
+
 def package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
+    return str(frame.f_globals.get("__name__", "builtins")).partition(".")[0]
 
 
 def is_own(frame: FrameType) -> bool:
@@ -75,7 +80,7 @@ def current_line() -> str:
     below = ""
     while frame is not None:
         if not is_own(frame):
-            if (package := package_of(frame)) not in LIBRARIES:
+            if not is_library(package := package_of(frame)):
                 return f"{frame.f_code.co_filename}:{frame.f_lineno}{below}"
             if package == "torchrl" and not below:
                 below = f" (in {frame.f_code.co_filename}:{frame.f_lineno})"

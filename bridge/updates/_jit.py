@@ -1,35 +1,27 @@
 """Choosing the program for a call, or running the call in torch and learning from it."""
 
-import collections
 import contextvars
 import functools
-import re
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-from bridge.updates import _check
+from bridge.updates import _check, _refusals
 from bridge.updates._executable import Executable
 from bridge.updates._graph import NotReplayableError
 from bridge.updates._program import Program
 from bridge.updates._recording import Recording
-from bridge.updates._state import Change, Slot, State
+from bridge.updates._state import Change, State
 from bridge.updates._trees import Structure, flatten, nodes, objects
+from bridge.updates._walk import Slot, Walk
 from bridge.updates._watcher import Watcher
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-# Within `_WINDOW` calls, how often one cause may keep a call from becoming a program, and how
-# often one cause may need a new program. Optimisers and lazy modules do the former as they start.
-_WINDOW, _MOST_FAILURES, _MOST_MISSES = 100, 3, 10
-_MOST_PROGRAMS = 64
-_BRANCHES = "Keep it in a tensor and choose with torch.where, or compute it outside and pass it in"
-_PADS_EPISODES = re.compile(r"torchrl.(objectives.value|modules.tensordict_module.rnn)")
-_PADDING = (
-    "TorchRL pads each episode there. Give its estimators vectorized=False, and its recurrent "
-    "modules recurrent_backend='scan', recurrent_recompute='full'"
-)
+# Of programs, and of objects among the arguments. Past that all are dropped, to bound the memory.
+_MOST_KEPT = 64
 _RUNNING = contextvars.ContextVar["_Jitted | None"]("bridge.jit", default=None)
 
 
@@ -73,23 +65,37 @@ def jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return call
 
 
+class _Call(NamedTuple):
+    """One call, flattened.
+
+    Attributes:
+        values: Those of the variables. A program stores their next ones in this list.
+        inputs: The parts of the arguments and of `values`.
+        key: The structure of those, and the global modes. A program serves one key.
+    """
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    values: list[Any]
+    inputs: list[Any]
+    key: tuple[Structure, tuple[Any, ...]]
+
+
 class _Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        self._name = getattr(function, "__name__", type(function).__name__)
+        self._refusals = _refusals.Refusals(getattr(function, "__name__", type(function).__name__))
         self._watcher = Watcher()
-        self._calls = 0
-        self._causes = collections.deque[tuple[int, str]]()
-        self._last_key: tuple[Any, ...] | None = None
         self._changing: dict[Any, Slot] = {}
+        self._last_inputs: dict[str, Structure] = {}
         self._forget()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (outer := _RUNNING.get()) is not None:  # It becomes part of the outer function.
-            outer._roots[id(self._function)] = self._name, self._function
+            outer._roots[id(self._function)] = self._refusals.name, self._function
             return self._function(*args, **kwargs)
-        self._calls += 1
-        cause = None if self._state.is_unchanged() else self._notice_changes()
+        self._refusals.calls += 1
+        cause = None if self._state.is_unchanged() else _refusals.changed_by_script(self._adapt())
         variables = self._state.variables
         before = [slot.read(slot.owner, slot.key) for slot in variables]
         values, inputs = before.copy(), list[Any]()
@@ -99,177 +105,137 @@ class _Jitted:
             if type(answer := program(inputs)) is tuple:
                 for slot, old, new in zip(variables, before, values, strict=True):
                     if new is not old:
-                        slot.write(slot.owner, slot.key, new)
+                        slot.set(new)
                 if unmet:  # The next call is most likely to take the same branches.
                     programs.insert(0, programs.pop(programs.index(program)))
                 return answer[0]
             unmet = unmet or answer
-        if unmet:
-            advice = _PADDING if _PADS_EPISODES.search(unmet.line) else _BRANCHES
-            cause = f"the value that it needs at {unmet.line} keeps changing. {advice}"
-        return self._learn(args, kwargs, key, inputs, values, cause or self._difference(key))
 
-    def _learn(
-        self,
-        args: Any,
-        kwargs: Any,
-        key: Any,
-        inputs: list[Any],
-        values: list[Any],
-        cause: str | None,
-    ) -> Any:
-        """Run the call in torch, and keep a program of it if it can be replayed."""
-        self._last_key, self._kept = key, self._kept + 1
-        new = {
-            id(x): (name, x) for name, x in self._named(objects, key[0]) if id(x) not in self._roots
-        }
-        self._roots |= new
-        if new:
-            self._state = self._walk()
+        failure, count = self._failures.get((key, unmet), (None, 0))
+        if failure and count > 1:  # A rare branch that prints, say. Recording it again is no use.
+            result = self._function(*args, **kwargs)
+        else:
+            call = _Call(args, kwargs, values, inputs, key)
+            cause = cause or (_refusals.unmet_condition(unmet) if unmet else self._news(call))
+            result, latest = self._learn(call)
+            failure, count = latest, count + 1 if latest == failure else 1
+            self._failures[key, unmet] = failure, count
+        if failure:
+            self._refusals.note_failure(failure)
+        elif cause:
+            self._refusals.note_miss(cause)
+        return result
+
+    def _learn(self, call: _Call) -> tuple[Any, str | None]:
+        """Run the call in torch, and keep a program of it. Returns the result and any failure."""
+        roots = {id(x): (name, x) for name, x in self._named(objects, call)}
+        if not roots.keys() <= self._roots.keys():
+            self._roots |= roots
+            self._adapt()
         state, generators = self._state, self._state.generator_states()
         # The first call lets lazy parts start, and shows which code there is. So does one that
         # brings a new object with variables of its own.
-        is_recorded = self._calls > 1 and len(state.variables) == len(values)
-        recording = Recording(state, key[0], inputs) if is_recorded else None
+        is_recorded = self._refusals.calls > 1 and len(state.variables) == len(call.values)
+        recording = Recording(state, call.key[0], call.inputs) if is_recorded else None
         try:
-            result = self._run_in_torch(recording, args, kwargs)
+            result = self._run_in_torch(call, recording)
         finally:
-            for slot, value in zip(state.variables, values, strict=True) if recording else ():
-                slot.set(value)
-            changes = list(state.changes())
-            self._adapt(changes)
-        failure = self._watcher.effect or (recording and recording.recorder.failure)
-        for name, value in state.generator_states().items():
-            if value != generators[name]:
-                failure = f"draws from {name}. Draw with torch, or outside the function"
-        failure = failure or self._state.obstacle or _describe(changes)
-        if key[1] != self._modes()[: len(key[1])]:
-            failure = "leaves a global mode changed. Set it in a `with` block"
-        is_complete = not changes and state.covers(self._state) and key[1] == self._modes()
-        if recording and recording.recorder.unsupported:
-            failure = recording.recorder.failure or ""
-            advice = f" {_PADDING}." if _PADS_EPISODES.search(failure) else ""
-            raise ValueError(f"bridge.jit cannot compile `{self._name}`: it {failure}.{advice}")
-        if recording and is_complete and not failure:
-            failure = self._keep(recording, key, inputs)
-        if failure and self._has_recurred(failure, _MOST_FAILURES):
-            raise ValueError(f"bridge.jit cannot compile `{self._name}`: it {failure}.")
-        if cause and self._has_recurred(cause, _MOST_MISSES):
-            raise ValueError(f"bridge.jit records `{self._name}` again and again, because {cause}.")
-        if self._kept > _MOST_PROGRAMS:
-            self._forget()
-        return result
+            changes = self._adapt()
 
-    def _run_in_torch(self, recording: Recording | None, args: Any, kwargs: Any) -> Any:
+        if recording and recording.recorder.unsupported:
+            raise self._refusals.error(recording.recorder.failure or "")
+        modes, drawn = self._modes(), state.generator_states().items() - generators.items()
+        failures = (
+            *(f"draws from {name}. Draw with torch, or outside the function" for name, _ in drawn),
+            self._watcher.effect,
+            recording and recording.recorder.failure,
+            self._state.found.obstacle,
+            _refusals.changed_by_function(changes),
+            modes[: len(call.key[1])] != call.key[1] and "leaves a global mode changed",
+        )
+        failure = next((x for x in failures if x), None)
+        # What this call has been the first to reach may have changed unseen.
+        is_complete = not changes and state.covers(self._state) and modes == call.key[1]
+        if recording and is_complete and not failure:
+            try:
+                self._keep(recording, call)
+            except NotReplayableError as error:
+                failure = str(error)
+        held = (self._roots, self._executables, self._failures, *self._programs.values())
+        if max(map(len, held)) > _MOST_KEPT:
+            self._forget()
+        return result, failure
+
+    def _run_in_torch(self, call: _Call, recording: Recording | None) -> Any:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            with self._watcher.watching(lambda: recording and recording.recorder.depth):
+            with self._watcher.watching(is_paused=lambda: recording and recording.recorder.depth):
                 return self._function(*args, **kwargs)
 
         token = _RUNNING.set(self)
         try:
-            return recording.run(watched) if recording else watched(*args, **kwargs)
+            if recording:
+                return recording.run(watched, call.values)
+            return watched(*call.args, **call.kwargs)
         finally:
             _RUNNING.reset(token)
 
-    def _keep(self, recording: Recording, key: Any, inputs: list[Any]) -> str | None:
-        """Check the recording's program and keep it. Returns the reason if there can be none."""
-        states = recording.generator_states
-        if self._watcher.has_rewound and not recording.recorder.draws_repeat(states):
-            return "sets a generator's state around a random draw. Draw outside that part"
-        try:
-            program, expected = recording.program(self._executables)
-        except NotReplayableError as error:
-            return str(error)
-        if program.is_aliased(inputs):
-            raise ValueError(
-                f"bridge.jit cannot compile `{self._name}`: it writes in place to memory that an "
-                "argument shares with another tensor, and this call has not seen that. Pass a clone."
+    def _keep(self, recording: Recording, call: _Call) -> None:
+        """Check the recording's program against the call, and keep it."""
+        if self._watcher.has_rewound and not recording.draws_repeat():
+            raise NotReplayableError(
+                "sets a generator's state around a draw. Draw outside that part"
+            )
+        program, expected = recording.program(self._executables)
+        if program.is_aliased(call.inputs):
+            raise self._refusals.error(
+                "writes in place to memory that an argument shares with another tensor, and this "
+                "call has not seen that. Pass a clone"
             )
         if unmet := program.unmet(_check.run_on(program.executable, expected.inputs)[0]):
-            if not isinstance(
-                unmet.expected, float
-            ):  # Once, it may be a tie that rounding decides.
-                return f"takes another branch at {unmet.line} than its program. Run it in torch"
-            return (
-                f"needs the exact value of a computed tensor at {unmet.line}. Return the tensor, "
-                "or read it with `item`"
-            )
+            raise NotReplayableError(_refusals.inexact_condition(unmet))
         if difference := _check.gap(program.executable, expected):
             raise ValueError(
-                f"bridge.jit's program for `{self._name}` is not what torch computed: {difference}. "
-                "torch's result stands. Run this function without bridge.jit."
+                f"bridge.jit's program for `{self._refusals.name}` is not what torch computed: "
+                f"{difference}. torch's result stands. Run this function without bridge.jit."
             )
-        program.release_examples()
-        self._programs.setdefault(key, []).insert(0, program)
-        return None
+        self._programs.setdefault(call.key, []).insert(0, program)
 
-    def _notice_changes(self) -> str | None:
-        """Follow what the script has changed since the last call."""
-        changes = list(self._state.changes())
-        self._adapt(changes)
-        if name := next((change.name for change in changes if change.slot is None), None):
-            return (
-                f"`{name}` keeps changing between calls. Keep what the function reads in tensors "
-                "and numbers, apart from what it does not read"
-            )
-        return None
-
-    def _adapt(self, changes: list[Change]) -> None:
-        """The compiled executables stay, so a program that is recorded again costs little."""
+    def _adapt(self) -> list[Change]:
+        """Walk the state again. Executables stay, so a program that is dropped soon comes back."""
+        before, changes = self._state, list(self._state.changes())
         self._changing |= {x.slot.identity: x.slot for x in changes if x.slot}
-        before, self._state = self._state, self._walk()
+        self._state = State(Walk(self._roots.values(), self._watcher, self._changing))
         if changes or not before.has_variables_of(self._state):
             self._programs.clear()
-
-    def _walk(self) -> State:
-        return State(self._roots.values(), self._watcher, self._changing)
+        return changes
 
     def _forget(self) -> None:
-        self._roots = {id(self._function): (self._name, self._function)}
+        self._roots = {id(self._function): (self._refusals.name, self._function)}
         self._programs: dict[Any, list[Program]] = {}
         self._executables: dict[Executable, Executable] = {}
-        self._kept, self._state = 0, self._walk()
+        self._failures: dict[Any, tuple[str | None, int]] = {}
+        self._state = State(Walk(self._roots.values(), self._watcher, self._changing))
 
     def _modes(self) -> tuple[Any, ...]:
         """The global settings that decide what torch, tensordict and TorchRL compute."""
-        autocast = torch._C._is_any_autocast_enabled() and [
-            torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")
-        ]
         return (
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
-            autocast and tuple(autocast),
+            torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+            torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
             *[mode.get_mode() for mode in self._watcher.modes],
         )
 
-    def _named(self, walk: Any, structure: Structure) -> list[tuple[str, Any]]:
-        args, kwargs, values = structure[-1]
+    def _named(self, find: Callable[..., Iterable[Any]], call: _Call) -> list[tuple[str, Any]]:
+        """What `find` finds in the arguments and the variables, with names."""
+        args, kwargs, values = call.key[0][-1]
         names = (slot.name for slot in self._state.variables)
         parts = [("args", args), ("kwargs", kwargs), *zip(names, values[-1], strict=False)]
-        return [pair for name, part in parts for pair in walk(part, name)]
+        return [pair for name, part in parts for pair in find(part, name)]
 
-    def _difference(self, key: Any) -> str | None:
-        """What sets this call apart from the last one that needed a program."""
-        earlier = dict(self._named(nodes, self._last_key[0])) if self._last_key else {}
-        for name, now in reversed(self._named(nodes, key[0])):
-            if earlier.get(name, now) != now:
-                return (
-                    f"`{name}` keeps changing its shape or its identity. Pass tensors of a few "
-                    "shapes, numbers and flags, and leave out what the function does not read"
-                )
-        return "it never settles" if self._last_key else None
-
-    def _has_recurred(self, cause: str, most: int) -> bool:
-        self._causes.append((self._calls, cause))
-        while self._causes[0][0] <= self._calls - _WINDOW:
-            self._causes.popleft()
-        return sum(known == cause for _, known in self._causes) >= most
-
-
-def _describe(changes: list[Change]) -> str | None:
-    """A change of the function's own that no program could repeat."""
-    name = next((change.name for change in changes if change.slot is None), None)
-    if name and name.endswith(".data"):
-        return f"replaces `{name}`. Write into it instead, with `copy_`"
-    return name and f"changes `{name}`. Return the values, and store them outside the function"
+    def _news(self, call: _Call) -> str:
+        """What sets this call's inputs apart from those of the last one that needed a program."""
+        earlier, self._last_inputs = self._last_inputs, dict(self._named(nodes, call))
+        changed = [name for name, now in self._last_inputs.items() if earlier.get(name, now) != now]
+        return _refusals.new_input(changed[-1]) if changed else "its state never settles"

@@ -50,6 +50,7 @@ class Program:
         sources: One for each of the executable's inputs.
         conditions: Those on the first of the executable's scalars, in order.
         state: The memory that the first of the executable's outputs overwrite.
+        owners: The script's tensors in that memory. Autograd must learn that they have changed.
         fresh: A tensor for each of its other outputs.
         overwritten: The inputs that the function writes in place. The first of `fresh` are theirs.
         with_history: Those of `fresh` that torch would have given a gradient function.
@@ -57,19 +58,20 @@ class Program:
 
     tape: Tape
     executable: Executable
-    sources: Sequence[Source]
+    sources: dataclasses.InitVar[Sequence[Source]]
     draws: Sequence[Draw]
     conditions: Sequence[Condition]
     state: Sequence[Tensor]
+    owners: Sequence[Tensor]
     fresh: Sequence[Tensor]
     overwritten: Sequence[int]
     with_history: Sequence[int]
     leaves: Sequence[Leaf]
     outcome: Outcome
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, sources: Sequence[Source]) -> None:
         device = self.executable.device
-        self._held = [x.where for x in self.sources if x.kind == "state"] + list(self.state)
+        self._held = [x.where for x in sources if x.kind == "state"] + list(self.state)
         self._pointers = [*map(Tensor.data_ptr, self._held)]
         self._written = {x.data_ptr() for x in self.state}
         self._generators = {x.generator for x in self.draws} if self.conditions else set()
@@ -78,7 +80,7 @@ class Program:
         # The executable always reads the same memory. What lies elsewhere is first copied there.
         self._arrays, self._staging, self._staged = [], [], []
         self._passed, self._numbers = [], np.zeros(0)
-        for kind, where, example in self.sources:
+        for kind, where, example in sources:
             if kind == "state" and can_share(where, device):
                 self._arrays.append(shared(where))
                 continue
@@ -142,9 +144,6 @@ class Program:
         ]
         return (self.outcome.apply(iter(leaves), inputs),)
 
-    def release_examples(self) -> None:
-        self.sources = ()
-
     def unmet(self, scalars: Sequence[float]) -> Any:
         pairs = zip(self.conditions, scalars, strict=False)
         return next((condition for condition, value in pairs if condition.expected != value), None)
@@ -156,6 +155,7 @@ class Program:
                 targets[0].copy_(bundle)
             else:
                 torch.split_with_sizes_copy(bundle.to(targets[0].device), sizes, out=targets)
+        torch.autograd.graph.increment_version(self.owners)
         for position, value in zip(self.overwritten, self.fresh, strict=False):
             inputs[position].copy_(value)
         if self.executable.device.type == "cuda":  # XLA may reuse the bundles' memory from here on.
@@ -184,7 +184,7 @@ class _WithoutHistory(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *_: Tensor) -> Any:
         raise RuntimeError(
-            "this gradient would have to pass through bridge.jit. Call backward inside the function."
+            "no gradient passes back through bridge.jit. Call backward inside the function."
         )
 
 

@@ -10,17 +10,14 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bridge._schemas import STORAGE, bind, operation_key
+from bridge._schemas import STORAGE, bind
 from bridge.updates._graph import Node, NotReplayableError, current_line
 from bridge.updates._memory import Memory, cast, storage_id, view_of_flat
-from bridge.updates._numbers import Condition, Number, Numbers, replace_numbers, value_of
+from bridge.updates._numbers import Condition, Numbers, replace_numbers, value_of
 from bridge.updates._rewrites import DRAWS, index_bounds, rewrite_of
+from bridge.updates._steps import key_of, step, written_by
 
-aten = torch.ops.aten
-
-# Names whose counterpart has another, once "_foreach_" and the mark of a write in place are gone.
-_RENAMED = {"_foreach_norm": "linalg_vector_norm", "_index_put_impl": "index_put"}
-_NOT_OPERANDS = {"condition", "mask"}
+_SCALARS = {"number", "float", "List[number]", "Optional[number]"}
 
 
 @dataclasses.dataclass
@@ -45,6 +42,7 @@ class Recorder(TorchDispatchMode):
         unsupported: Whether the failure is an operation that JAX lacks.
         announced: The torch function that is running, with its arguments, if they hold `Number`s.
         depth: How many operations are running, one inside the other.
+        is_item: Whether a read of a number comes from `item`, and so needs no condition.
         scalar: The last number that was read from a tensor.
     """
 
@@ -79,7 +77,7 @@ class Recorder(TorchDispatchMode):
         if rewrite := rewrite_of(operation, given):
             with self:
                 return rewrite(*given.values())
-        written = _written(operation, given)
+        written = written_by(operation, given)
         if written:  # Its inputs are read before it overwrites them.
             finish = self._attempt(self._translate, operation, given, written)
             result = operation(*args, **kwargs)
@@ -90,19 +88,6 @@ class Recorder(TorchDispatchMode):
             self._attempt(finish, result)
         return result
 
-    def draws_repeat(self, first_states: Mapping[torch.Generator, Tensor]) -> bool:
-        """Whether the draws, made again in order, give the same values and end in the same state."""
-        last_states = {generator: generator.get_state() for generator in first_states}
-        if not {draw.generator for draw in self.draws} <= first_states.keys():
-            return False
-        for generator, state in first_states.items():
-            generator.set_state(state)
-        checks = [draw.again().equal(draw.value) for draw in self.draws]
-        for generator, state in last_states.items():
-            checks.append(generator.get_state().equal(state))
-            generator.set_state(state)
-        return all(checks)
-
     def require(self, node: Node, expected: Any) -> None:
         self.numbers.conditions.append(Condition(node, expected, current_line()))
 
@@ -111,6 +96,8 @@ class Recorder(TorchDispatchMode):
             return function(*arguments)
         except NotReplayableError as error:
             self.failure = self.failure or str(error)
+        except Exception as error:  # Raising here would leave the update half done.
+            self.failure = self.failure or f"cannot be recorded at {current_line()} ({error!r})"
         return None
 
     def _translate(
@@ -136,7 +123,7 @@ class Recorder(TorchDispatchMode):
             return lambda result: self._nonzero(given["self"], result)
         if torch.Tag.nondeterministic_seeded in operation.tags:
             return self._lacks(operation)
-        if key := _key(operation):
+        if key := key_of(operation):
             return self._call(key, operation, self._with_numbers(operation, given), written)
         return self._decompose(operation, given, written)
 
@@ -145,20 +132,22 @@ class Recorder(TorchDispatchMode):
     ) -> Callable[[Any], None]:
         """One step, or one for each place in the lists of a foreach or fused operation."""
         for index, length, low in index_bounds(key, given):
-            inside = Node(
-                "eq", (node := self.memory.read(index), Node("clamp", (node, low, length - 1)))
-            )
+            node = self.memory.read(index)
+            inside = Node("eq", (node, Node("clamp", (node, low, length - 1))))
             self.require(Node("all", (inside,)), True)
         outs = {x.name for x in operation._schema.arguments if x.is_out}
         given = {name: x for name, x in given.items() if name not in STORAGE | outs | {"unsafe"}}
         if not operation.__name__.startswith(("_foreach_", "_fused_")):
-            node = self._step(key, given, torch.Tag.pointwise in operation.tags)
+            node = step(
+                key, given, torch.Tag.pointwise in operation.tags, self.memory, self.numbers
+            )
             return lambda result: self._store(node, written, result)
         if key == "linalg_vector_norm":
             given |= {"dim": None, "keepdim": False}
         count = max(len(x) for x in given.values() if isinstance(x, list))
         rows = [{name: _at(x, row) for name, x in given.items()} for row in range(count)]
-        nodes = [self._step(key, row, not key.startswith(("_fused", "linalg"))) for row in rows]
+        is_pointwise = not key.startswith(("_fused", "linalg"))
+        nodes = [step(key, row, is_pointwise, self.memory, self.numbers) for row in rows]
 
         def store(results: Any) -> None:
             for row, node in enumerate(nodes):
@@ -168,25 +157,6 @@ class Recorder(TorchDispatchMode):
                 self._store(node, targets, None if written else results[row])
 
         return store
-
-    def _step(self, key: str, given: Mapping[str, Any], is_pointwise: bool) -> Node:
-        """The operands of a pointwise operation get the dtype that torch computes it in."""
-        operands = {k: x for k, x in given.items() if is_pointwise and k not in _NOT_OPERANDS}
-        dtype = _common_dtype([*map(value_of, operands.values())]) if key != "copy" else None
-        if dtype is not None and key in _FLOAT_RESULTS and not dtype.is_floating_point:
-            is_rounded = given.get("rounding_mode") is not None
-            dtype = dtype if is_rounded else torch.get_default_dtype()
-
-        def argument(x: Any, dtype: torch.dtype | None) -> Any:
-            if type(x) is Number:
-                return self.numbers.node(x) if dtype is None else cast(self.numbers.node(x), dtype)
-            if isinstance(x, Tensor):
-                node = self.memory.read(x)
-                return node if dtype in (None, x.dtype) else cast(node, dtype)
-            return tuple(argument(part, None) for part in x) if isinstance(x, list | tuple) else x
-
-        arguments = (argument(x, dtype if name in operands else None) for name, x in given.items())
-        return Node(key, tuple(arguments), current_line())
 
     def _store(self, node: Node, written: list[Any], result: Any) -> None:
         targets = written or (result if isinstance(result, list | tuple) else [result])
@@ -211,9 +181,7 @@ class Recorder(TorchDispatchMode):
                 given = tree_map_only(Tensor, lambda x: copies.get(id(x), x), given)
                 keywords = {x.name: given[x.name] for x in formal if x.kwarg_only}
                 twin = simpler(*(given[x.name] for x in formal if not x.kwarg_only), **keywords)
-        except (
-            ZeroDivisionError
-        ):  # The operation itself runs next, and raises what the user should see.
+        except Exception:  # The operation itself runs next, and raises what the user should see.
             return self._lacks(operation)
         finally:
             self._decomposing.pop()
@@ -254,7 +222,7 @@ class Recorder(TorchDispatchMode):
         generator = given.get("generator") or _default_generator(result.device)
         draw = Draw(node, lambda: operation(*args, **kwargs), result.clone(), generator)
         self.draws.append(draw)
-        self._store(view_of_flat(node, draw.value), _written(operation, given), result)
+        self._store(view_of_flat(node, draw.value), written_by(operation, given), result)
 
     def _scalar(self, tensor: Tensor) -> Node:
         return Node("reshape", (self.memory.read(tensor), ()))
@@ -279,31 +247,6 @@ class Recorder(TorchDispatchMode):
             self.unsupported = True
 
 
-_SCALARS = {"number", "float", "List[number]", "Optional[number]"}
-# Of the pointwise operations that JAX has, those whose result on integers is a float.
-_FLOAT_RESULTS = set(
-    "acos asin atan atan2 atanh cos cosh digamma div erf erfc erfinv exp exp2 expm1 lgamma log "
-    "log10 log1p log2 reciprocal rsqrt sigmoid sin sinh sqrt tan tanh".split()
-)
-
-
-def _key(operation: Any) -> str | None:
-    if operation.namespace != "aten":
-        return None
-    name, _, overload = operation.__name__.partition(".")
-    name = name if name.endswith("__") else name.removesuffix("_")
-    name = _RENAMED.get(name, name.removeprefix("_foreach_"))
-    return operation_key(f"{name}.{overload}")
-
-
-def _written(operation: Any, given: Mapping[str, Any]) -> list[Any]:
-    """The arguments that it writes to, which are tensors or lists of them."""
-    if operation is aten.native_batch_norm.default and given["training"]:  # Its schema omits them.
-        return [x for x in (given["running_mean"], given["running_var"]) if x is not None]
-    formal = operation._schema.arguments
-    return [given[x.name] for x in formal if x.alias_info and x.alias_info.is_write]
-
-
 def _only_views(given: Mapping[str, Any], written: list[Any], result: Any) -> bool:
     """Whether its results are tensors that hold no new values."""
     if written:
@@ -323,18 +266,6 @@ def _tensors(values: list[Any]) -> Iterator[Tensor]:
 
 def _at(argument: Any, row: int) -> Any:
     return (argument[row] if argument else None) if isinstance(argument, list) else argument
-
-
-def _common_dtype(operands: list[Any]) -> torch.dtype | None:
-    """torch's rule: of the highest kind, tensors with axes count first, and Python numbers last."""
-    tensors = sorted((x for x in operands if isinstance(x, Tensor)), key=lambda x: not x.ndim)
-    if not tensors:
-        return None
-    common = tensors[0]
-    for x in (*tensors[1:], *(x for x in operands if isinstance(x, int | float))):
-        if (dtype := torch.result_type(common, x)) != common.dtype:
-            common = torch.empty(common.shape, dtype=dtype, device="meta")
-    return common.dtype
 
 
 def _default_generator(device: torch.device) -> torch.Generator:

@@ -40,11 +40,14 @@ class Recording:
         self._call, self._copies = build(structure, leaves), list[Any]()
         flatten(self._call, self._copies)
         generators = (torch.default_generator, *torch.cuda.default_generators)
-        self.generator_states = {generator: generator.get_state() for generator in generators}
+        self._generator_states = {generator: generator.get_state() for generator in generators}
         self._tensors = {i: x for i, x in enumerate(self._copies) if isinstance(x, Tensor)}
 
-    def run(self, function: Callable[..., Any]) -> Any:
-        """Call the function. Even if it raises, what it has done so far reaches the inputs."""
+    def run(self, function: Callable[..., Any], variables: list[Any]) -> Any:
+        """Call the function. Even if it raises, what it has done so far reaches the inputs.
+
+        `variables` is the list of the variables' values that is among the inputs.
+        """
         args, kwargs, values = self._call
         containers, result = Containers(self._copies), None
         positions = {id(x): i for i, x in enumerate(self._copies) if not isinstance(x, tuple)}
@@ -61,13 +64,29 @@ class Recording:
                 for position in self._overwritten:
                     self._inputs[position].copy_(self._tensors[position])
             result = self._outcome.apply(map(value_of, self._leaves), self._inputs)
+            for slot, value in zip(self._state.variables, variables, strict=True):
+                slot.set(value)
         return result
+
+    def draws_repeat(self) -> bool:
+        """Whether the draws, made again in order, give the same values and the same last state."""
+        draws, first_states = self.recorder.draws, self._generator_states
+        if not {draw.generator for draw in draws} <= first_states.keys():
+            return False
+        last_states = {generator: generator.get_state() for generator in first_states}
+        for generator, state in first_states.items():
+            generator.set_state(state)
+        checks = [draw.again().equal(draw.value) for draw in draws]
+        for generator, state in last_states.items():
+            checks.append(generator.get_state().equal(state))
+            generator.set_state(state)
+        return all(checks)
 
     def program(self, executables: dict[Executable, Executable]) -> tuple[Program, Expected]:
         """The program, and what torch got for it. It shares an equal one of the executables."""
         memory, conditions = self.recorder.memory, self._numbers.conditions
         for _, value in objects(self._outcome.structure):
-            if not self._state.holds(value):
+            if id(value) not in self._state.found.reached:
                 raise NotReplayableError(
                     f"returns or stores a new {type(value).__name__}. Keep to tensors, TensorDicts "
                     "and Python's own values"
@@ -101,13 +120,14 @@ class Recording:
             draws=self.recorder.draws,
             conditions=conditions,
             state=state,
+            owners=[x for _, x in self._state.found.tensors if memory.is_written(x)],
             fresh=[*map(torch.empty_like, wanted)],
             overwritten=self._overwritten,
             with_history=[i for i, x in enumerate(results) if x.requires_grad],
             leaves=leaves,
             outcome=self._outcome,
         )
-        named = {storage_id(x): name for name, x in reversed(self._state.tensors().items())}
+        named = {storage_id(x): name for name, x in reversed(self._state.found.tensors)}
         before = {storage_id(x.tensor): x.before for x in memory.outside()}
         expected = Expected(
             inputs=[flat(x.example) for x in sources],
@@ -145,7 +165,9 @@ class Recording:
                 stack.callback(setattr, library, "enabled", library.enabled)
                 library.enabled = False
             state = self._state
-            stack.enter_context(steps_on_tape(state.schedulers, state.variables, self._numbers))
+            stack.enter_context(
+                steps_on_tape(state.found.schedulers, state.variables, self._numbers)
+            )
             stack.enter_context(calls)
             stack.enter_context(self.recorder)
             yield

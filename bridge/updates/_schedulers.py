@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from bridge.updates._graph import Node
 from bridge.updates._numbers import Numbers, pinned, value_of
-from bridge.updates._state import Slot
 from bridge.updates._trees import Structure, build, split
+from bridge.updates._walk import Slot
 
 
 @contextlib.contextmanager

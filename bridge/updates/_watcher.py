@@ -1,17 +1,18 @@
-"""Watching the Python side of a call: the code that runs, and effects that no program can repeat."""
+"""Watching a call's Python side: the code that runs, and effects that no program can repeat."""
 
 import contextlib
+import dataclasses
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 from tensordict.utils import _ContextManager
 
-from bridge.updates._graph import LIBRARIES, current_line, is_own, package_of
+from bridge.updates._graph import current_line, is_library, is_own, package_of
 
-# The modules whose C functions only compute, or change objects that `State` can see.
+# The modules whose C functions only compute, or change objects that the walk can see.
 PURE_MODULES = {
     *("builtins", "math", "cmath", "itertools", "sys", "re", "gc", "collections", "functools"),
     *("_abc", "_bisect", "_collections", "_contextvars", "_functools", "_heapq", "_operator"),
@@ -31,25 +32,37 @@ _QUIET = {"importlib", "_frozen_importlib", "_frozen_importlib_external", "linec
 _QUIET |= {"_py_warnings"}
 
 
-class Watcher:
-    """What the calls so far have run.
+@dataclasses.dataclass
+class Code:
+    """What has run.
 
     Attributes:
-        codes: The code that is not a library's, each with its global variables.
-        names: The attribute names and strings in that code.
-        library_names: Those in the libraries' code.
-        fragments: The strings from which the former code may have put a name together.
-        modes: The global modes of tensordict and TorchRL that it reads, such as the exploration's.
+        globals: For the user's code, which is all that is not a library's, its global variables.
+        names: The attribute names and the strings in the user's code.
+        fragments: The strings from which the user's code may have put a name together.
+        library_names: The names and the strings in the libraries' code.
+    """
+
+    globals: dict[CodeType, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    names: set[str] = dataclasses.field(default_factory=set)
+    fragments: set[str] = dataclasses.field(default_factory=set)
+    library_names: set[str] = dataclasses.field(default_factory=set)
+
+    def copy(self) -> "Code":
+        return Code(*(part.copy() for part in vars(self).values()))
+
+
+class Watcher:
+    """A profiler for the calls that run in torch.
+
+    Attributes:
+        modes: The global modes of tensordict and TorchRL that were read, such as the exploration's.
         effect: The first thing in the last call that a program cannot repeat.
-        has_rewound: Whether that call set a generator's state, as checkpointing does.
+        has_rewound: Whether that call set a generator's state, as gradient checkpointing does.
     """
 
     def __init__(self) -> None:
-        self.codes: dict[CodeType, dict[str, Any]] = {}
-        self.names: set[str] = set()
-        self.library_names: set[str] = set()
-        self.fragments: set[str] = set()
-        self.modes: list[Any] = []
+        self.code, self.modes = Code(), list[Any]()
         self.effect: str | None = None
         self.has_rewound = False
         self._seen: dict[int, CodeType] = {}
@@ -87,22 +100,25 @@ class Watcher:
         self._seen[id(code)] = code
         if is_own(frame) or code.co_name == "<module>" or package_of(frame) == "jrl":
             return
-        self._names_for(frame).update(code.co_names, (x for x in code.co_consts if type(x) is str))
-        if package_of(frame) not in LIBRARIES:
-            self.codes[code] = frame.f_globals
+        if is_library(package_of(frame)):
+            self.code.library_names.update(code.co_names, _strings(code.co_consts))
+        else:
+            self.code.names.update(code.co_names, _strings(code.co_consts))
+            self.code.globals[code] = frame.f_globals
         used = (frame.f_globals.get(name) for name in code.co_names)
         self.modes += [x for x in used if isinstance(x, _ContextManager) and x not in self.modes]
 
     def _note_computed_name(self, frame: FrameType) -> None:
-        strings = {x for x in frame.f_locals.values() if type(x) is str}
-        if package_of(frame) in LIBRARIES or is_own(frame):
-            self.library_names |= strings
-        else:
-            self.fragments |= strings | {x for x in frame.f_code.co_consts if type(x) is str}
-            self.fragments.discard("")
+        if is_library(package_of(frame)):
+            self.code.library_names.update(_strings(frame.f_locals.values()))
+        elif not is_own(frame):
+            self.code.fragments.update(
+                _strings([*frame.f_locals.values(), *frame.f_code.co_consts])
+            )
 
-    def _names_for(self, frame: FrameType) -> set[str]:
-        return self.library_names if package_of(frame) in LIBRARIES else self.names
+
+def _strings(values: Iterable[Any]) -> list[str]:
+    return [x for x in values if type(x) is str and x]
 
 
 def _advice_on(callee: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""The ATen operations of backward passes and optimisers that torch cannot break into simpler ones."""
+"""The ATen operations of backward passes and optimisers."""
 
 from collections.abc import Callable
 from typing import Any

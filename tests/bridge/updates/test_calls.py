@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
 
 import bridge
@@ -207,6 +209,43 @@ def test_a_gap_raises_and_leaves_one_update_for_each_call(monkeypatch):
     assert_same(net.state_dict(), twin.state_dict(), tolerance=0)
 
 
+def test_steps_that_are_only_rounding_error_are_no_gap():
+    """Batch norm cancels the bias before it, and Adam makes a full step of that gradient."""
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
+    adam = torch.optim.Adam(net.parameters(), eps=1e-12)
+
+    @bridge.jit
+    def update(x):
+        (loss := net(x).square().mean()).backward()
+        adam.step()
+        adam.zero_grad()
+        return loss.item()
+
+    x = torch.randn(32, 3)
+    losses = [update(x) for _ in range(8)]
+    assert losses == sorted(losses, reverse=True)
+
+
+def test_state_in_memory_that_xla_cannot_share():
+    def script(jit):
+        total = torch.from_numpy(np.zeros(9, np.float32)[1:])
+        add = jit(lambda x: total.add_(x).sum())
+        return [(add(torch.randn(8)), total.neg_().clone()) for _ in range(6)]
+
+    compare(script)
+
+
+def test_autograd_learns_that_the_weights_have_changed():
+    net, descend = regression()
+    update = bridge.jit(lambda x: descend(net(x).square().mean()))
+    for _ in range(4):
+        earlier = net.weight.square().sum()
+        update(torch.ones(4, 3))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        earlier.backward()
+
+
 def repeat(function, make):
     jitted = bridge.jit(function)
     return [jitted(*make(step)) for step in range(15)]
@@ -224,5 +263,11 @@ def test_refusals():
         repeat(lambda y: y.sum().backward(), lambda _: [net(torch.ones(3))])
     with pytest.raises(RuntimeError, match="Call backward inside the function"):
         (repeat(net, lambda _: [torch.ones(3)])[-1] + net.bias).backward()
+    noisy = nn.Sequential(nn.Dropout(), net)
+    with pytest.raises(ValueError, match="sets a generator's state around a draw"):
+        repeat(
+            lambda x: checkpoint(noisy, x, use_reentrant=False).sum().backward(),
+            lambda _: [torch.ones(8, 3)],
+        )
     with pytest.raises(TypeError, match="takes a function; got a int"):
         bridge.jit(3)
