@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-BENCHMARKS ?= estimators losses networks from_loss bridge replay envs datasets startup training teams
+BENCHMARKS ?= estimators losses networks jit from_loss bridge replay envs datasets startup training teams
 # The extra of JAX that `make bench` installs first: cuda13, cuda12 or tpu.
 ACCELERATOR ?=
 # The machine that `make accelerator-wheels` fetches for.
@@ -12,7 +12,8 @@ WHEELS_PLATFORM ?= manylinux_2_28_x86_64
 # The slowest tests. CI runs them too, with `make test SKIP=`.
 SKIP ?= tests/agents tests/sharded tests/training tests/test_docs.py tests/test_experiments.py \
 	tests/bridge/test_modules.py tests/envs/test_simulators.py tests/parity/test_from_loss.py \
-	tests/parity/test_memory.py tests/envs/test_jaxmarl.py tests/envs/test_playground.py
+	tests/parity/test_memory.py tests/envs/test_jaxmarl.py tests/envs/test_playground.py \
+	tests/bridge/updates/test_torchrl.py
 
 .PHONY: demo test lint docs wheel installed compile accelerator accelerator-wheels bench learning peers
 

@@ -12,6 +12,7 @@ nav:
       - index.md
       - install.md
       - coming-from-torchrl.md
+      - jit.md
       - upgrading.md
   - Guides:
       - training.md

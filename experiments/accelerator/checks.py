@@ -41,6 +41,11 @@ def bridge(report: JobReport) -> None:
     run_tests(report, case, [_TESTS / f"bridge/test_devices.py::{group}" for group in groups])
 
 
+def jit(report: JobReport) -> None:
+    tests = [_TESTS / "bridge/updates/test_device.py"]
+    run_tests(report, "updates through bridge.jit equal eager torch's", tests)
+
+
 def learning(report: JobReport) -> None:
     """PPO at the device's default precision. A seed may fall short, so three of five must pass."""
     case, scores = "PPO learns CartPole", cartpole_returns(range(5))

@@ -35,6 +35,12 @@ def update(report: JobReport, name: str) -> None:
     losses.compare_update(report, name, 256, compiler)
 
 
+def jit(report: JobReport, name: str) -> None:
+    from experiments.benchmarks import jit
+
+    jit.compare(report, name, _set_up_torch())
+
+
 def loss(report: JobReport, name: str) -> None:
     from experiments.benchmarks import losses
 

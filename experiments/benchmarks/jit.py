@@ -86,7 +86,9 @@ def contenders(
         *torch_peers.eager("TorchRL eager", script(name, make), variant),
     ]
     # Compiled code is specific to a thread count, so only that of all cores is compiled.
-    for part in ("forward", "whole") if torch_peers.device().type == "cpu" else ("forward",):
+    # On a GPU a CUDA graph takes the whole update, and a rehearsal generates no code.
+    is_whole = torch_peers.device().type == "cpu" and compiler == "inductor"
+    for part in ("forward", "whole") if is_whole else ("forward",):
         compiled = script(name, make, **{part: compile_})
         entries += torch_peers.eager("TorchRL compiled", compiled, f"{variant} {part}".strip())[-1:]
     return entries + torch_peers.cuda_graph("TorchRL CUDA graphs", compiled)

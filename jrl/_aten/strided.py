@@ -46,8 +46,8 @@ def write_view(memory: Array, value: Array, strides: Sizes, offset: int) -> Arra
 def overlay(x: Array, part: Array, start: Sizes, steps: Sizes | None = None) -> Array:
     """`x`, with `part` in place of the slice from `start`.
 
-    It is no `dynamic_update_slice`, since XLA runs that in place. In JAX 0.11.2 to 0.12.1 it does so
-    on a CPU even where `part` is computed from `x`, and then reads what it has overwritten.
+    It is no `dynamic_update_slice`, since XLA runs that in place. JAX 0.11.2 to 0.12.1 does so on
+    a CPU even where `part` is computed from `x`, and then reads what it has overwritten.
     """
     axes = zip(x.shape, part.shape, start, steps or [1] * x.ndim, strict=True)
     pads = [(first, n - first - (k - 1) * step - 1, step - 1) for n, k, first, step in axes]
