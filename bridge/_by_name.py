@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 from torch import Tensor, nn
 
+from bridge._buffers import CONVERTED, equal
 from bridge.conversion import to_jax, to_torch
 from jrl._aten.networks import TorchNetwork
+from jrl._common.fixed import Fixed
 from jrl.batch import key_name
 
 
@@ -26,21 +29,32 @@ def weights(net: Any, module: Any) -> Iterator[tuple[str, Tensor, Any]]:
         yield name, tensor, variable.get_value()
 
 
-def write(weights: Iterable[tuple[str, Tensor, Any]]) -> None:
-    """Write all, or none if one does not fit."""
+def write(weights: Iterable[tuple[str, Tensor, Any]], modules: Iterable[nn.Module]) -> None:
+    """Write all, or none if one does not fit. A buffer that torch has changed since stays."""
     weights = list(weights)
     for name, tensor, array in weights:
         _check_shapes(name, tensor, array)
+    noted = {module: [*CONVERTED.noted(module)] for module in modules}
+    changed = {id(x): has_changed for found in noted.values() for _, x, has_changed in found}
+    written = []
     with torch.no_grad():
         for _, tensor, array in weights:
-            tensor.copy_(to_torch(array))
+            new = to_torch(jnp.asarray(array))
+            if id(tensor) not in changed:
+                tensor.copy_(new)
+            elif not changed[id(tensor)] and not equal(tensor, new):  # As from a checkpoint.
+                written.append(tensor.copy_(new))
+    for module in noted if written else ():
+        CONVERTED.note(module, written, again=True)
 
 
 def read(net: Any, module: Any) -> None:
     """Give `net` the module's weights, in place."""
     for name, tensor, variable in _pairs(net, module):
-        _check_shapes(name, tensor, variable)
-        variable.set_value(to_jax(tensor).astype(variable.dtype))
+        _check_shapes(name, tensor, variable.get_value())
+        old = variable.get_value()
+        new = to_jax(tensor).astype(old.dtype)
+        variable.set_value(Fixed(new) if isinstance(old, Fixed) else new)
 
 
 def _pairs(net: Any, module: Any) -> Iterator[tuple[str, Tensor, Any]]:

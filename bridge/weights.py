@@ -22,6 +22,7 @@ from bridge._heads import compare_activations, compare_distributions
 from bridge._pairing import pair_layers
 from bridge._recurrent import TorchCell
 from bridge.conversion import to_jax, to_torch
+from jrl._common.fixed import as_leaves
 from jrl.networks import Ensemble
 
 __all__ = ["weights_to_jax", "weights_to_torch"]
@@ -77,22 +78,24 @@ def weights_to_torch(
     """Write the weights of `net` into the torch module `into`, in place, or into none of it.
 
     What `from_module` or `from_loss` made is written by name, into the module or the loss that it
-    came from, or into one of the same architecture. Other networks are paired as by
-    `weights_to_jax`, with its `names` and its errors.
+    came from, or into one of the same architecture. A buffer that torch has changed since the
+    conversion keeps its value. Other networks are paired as by `weights_to_jax`, with its `names`
+    and its errors.
 
     Args:
         targets: Where `into` is a loss, its target networks, to write them too.
     """
     if hasattr(into, "convert_to_functional") and _by_name.is_converted(net, names):
-        from bridge.modules.losses import weights_of_loss  # Needs TorchRL, as `into` shows.
+        from bridge.modules.losses import write_back  # Needs TorchRL, as `into` shows.
 
-        _by_name.write(weights_of_loss(net, targets, into))
+        write_back(net, targets, into)
         return
     if targets is not None:
         raise ValueError("'targets' is for a TorchRL loss, and the networks that from_loss gave")
     members = _members(into, net) if isinstance(net, Ensemble) else [(into, net)]
     if _by_name.is_converted(net, names):
-        _by_name.write(x for module, member in members for x in _by_name.weights(member, module))
+        weights = [x for module, member in members for x in _by_name.weights(member, module)]
+        _by_name.write(weights, [module for module, _ in members])
         return
     pairs = [pair for module, member in members for pair in _pairs(module, member, names or {})]
     with torch.no_grad():
@@ -123,6 +126,7 @@ class _Pair:
 
 
 def _members(modules: Any, ensemble: Ensemble) -> list[tuple[nn.Module, Any]]:
+    ensemble = as_leaves(ensemble)
     count = len(jax.tree.leaves(ensemble)[0])
     if not isinstance(modules, list | tuple | nn.ModuleList) or len(modules) != count:
         raise ValueError(f"an Ensemble of {count} needs a list of {count} torch modules")

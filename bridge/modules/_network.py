@@ -15,13 +15,14 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from bridge._buffers import CONVERTED
 from bridge.conversion import to_jax
 from bridge.modules._distributions import taken_apart
 from bridge.modules._export import describe, named_tensors, record
 from jrl._aten.networks import Frozen, Input, Path, Program, TorchNetwork
 
 _ROWS = 5
-_QUICKLY = {"xla_backend_optimization_level": 0}
+QUICKLY = {"xla_backend_optimization_level": 0}
 # Wide enough for a GPU's TF32, and for a rounding error that tips a ReLU over.
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 0.05
 
@@ -63,6 +64,7 @@ def convert(
         program = Program(graph, inputs, flat.structure, head or flat.head)
         net = TorchNetwork(program, variables(tensors))
         _compare(module, net, flat, rows, tensors)
+    CONVERTED.note(module, [x for x in tensors.values() if not x.requires_grad])
     return net
 
 
@@ -206,7 +208,7 @@ def _compare(
         return sum(jnp.sum(y * m, where=m != 0) for y, m in zip(ours, mixture, strict=True)), ours
 
     weights = {name: variable.get_value() for name, variable in net.weights.items()}
-    run = jax.jit(jax.grad(mixed, has_aux=True), compiler_options=_QUICKLY)
+    run = jax.jit(jax.grad(mixed, has_aux=True), compiler_options=QUICKLY)
     with jax.default_matmul_precision("highest"):
         slopes, ours = run(to_jax(sources), (weights, to_jax(rows), to_jax(mixture)))
     if not all(map(agree, ours, to_jax(results))):

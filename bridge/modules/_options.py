@@ -8,13 +8,12 @@ import torch
 from tensordict import TensorDictBase
 from torchrl import objectives
 from torchrl.objectives import value as estimators
-from torchrl.objectives.utils import default_value_kwargs
 
-from bridge import estimators as our_estimators
 from bridge.conversion import to_jax
-from bridge.modules._loss import Estimator, Key, Layout
-from bridge.modules._roles import as_key, stages_of
+from bridge.modules._loss import USE_JIT, Estimator, Key, Layout
+from bridge.modules._roles import as_key, stages_of, writes
 from jrl import losses
+from jrl.batch import Shape
 
 
 class Counterpart(NamedTuple):
@@ -68,46 +67,26 @@ COUNTERPARTS = {
     objectives.ReinforceLoss: Counterpart(losses.reinforce, _BASELINE, "clip_value"),
 }
 
-# Options of losses and of estimators that jrl lacks. All are off by default.
-_LACKING = (
-    "advantage_norm",
-    "delay_actor",
-    "gSDE",
-    "max_importance_ratio",
-    "normalize_advantage_exclude_dims",
-    "skip_done_states",
-)
-_LACKING_IN_ESTIMATORS = ("auto_reset_env", "average_rewards", "group_key", "shifted", "valid_key")
-_LAMBDAS = {
-    estimators.TD0Estimator: 0.0,
-    estimators.TD1Estimator: 1.0,
-    **dict.fromkeys((estimators.TDLambdaEstimator, our_estimators.TDLambdaEstimator)),
-    **dict.fromkeys((estimators.GAE, our_estimators.GAE)),
-}
-
 
 def counterpart(loss: Any) -> Counterpart:
-    """Raises for a subclass too, since what it changes cannot be seen."""
-    if type(loss) not in COUNTERPARTS:
-        known = ", ".join(sorted(kind.__name__ for kind in COUNTERPARTS))
-        raise TypeError(
-            f"from_loss does not convert {type(loss).__name__}, only {known}. "
-            "bridge.from_module converts a network alone."
-        )
-    return COUNTERPARTS[type(loss)]
+    """That of its class, or of the nearest base class. The check finds what a subclass changes."""
+    for kind in type(loss).__mro__:
+        if kind in COUNTERPARTS:
+            return COUNTERPARTS[kind]
+    known = ", ".join(sorted(kind.__name__ for kind in COUNTERPARTS))
+    raise TypeError(f"from_loss does not convert {type(loss).__name__}, only {known}. {USE_JIT}")
 
 
 def read_options(loss: Any) -> dict[str, Any]:
-    """The keywords for jrl's loss. Raises for an option that it lacks."""
+    """The keywords for jrl's loss."""
     twin = counterpart(loss)
-    _refuse_what_is_lacking(loss, twin)
     options = {name: getattr(loss, name) for name in ("reduction", *twin.options.split())}
     if twin.on_policy:
         options |= _on_policy_options(loss)
     elif twin.function is losses.distributional_dqn:
         options["support"] = [*stages_of(loss.value_network)][-1].support
     else:
-        options["gamma"] = _estimator_of(loss).gamma
+        options["gamma"] = loss.value_estimator.gamma
     if "fixed_alpha" in options:
         limits = {"min_alpha": loss.min_log_alpha, "max_alpha": loss.max_log_alpha}
         options |= {name: None if log is None else log.exp() for name, log in limits.items()}
@@ -135,83 +114,43 @@ def _on_policy_options(loss: Any) -> dict[str, Any]:
         options["entropy_bonus"] = bool(loss.entropy_bonus)
     if not getattr(loss, "_has_critic", True):
         options["critic_coeff"] = None
-    if type(loss) is objectives.PPOLoss:
-        options["clip_epsilon"] = math.inf
-    elif type(loss) is objectives.ClipPPOLoss:
+    if isinstance(loss, objectives.ClipPPOLoss):
         is_pair = hasattr(loss, "clip_epsilon_low")
         pair = (loss.clip_epsilon_low, loss.clip_epsilon_high) if is_pair else None
         options["clip_epsilon"] = pair or loss.clip_epsilon
+    elif counterpart(loss).function is losses.ppo:
+        options["clip_epsilon"] = math.inf
     return options
-
-
-def _refuse_what_is_lacking(loss: Any, twin: Counterpart) -> None:
-    found = [x for x in _LACKING if _is_set(loss, x) and x not in twin.options.split()]
-    if type(loss) is objectives.SACLoss and hasattr(loss, "value_network"):
-        found.append("value_network")
-    if type(loss) is objectives.REDQLoss and loss.reduction != "mean":
-        found.append(f"reduction={loss.reduction!r} over the critics as well")
-    if _is_set(loss, "with_lagrange") and loss.reduction != "mean":
-        found.append(f"reduction={loss.reduction!r} with a mean for loss_alpha_prime")
-    if getattr(loss, "_entropy_coeff_map", None):
-        found.append("entropy_coeff for each head")
-    if getattr(loss, "action_space", "one_hot") not in ("one_hot", "categorical"):
-        found.append(f"action_space={loss.action_space!r}")
-    if isinstance(getattr(loss.tensor_keys, "action", None), list):
-        found.append("a composite action")
-    if not twin.on_policy and twin.function is not losses.distributional_dqn:
-        estimator = _estimator_of(loss)
-        if type(estimator) is not estimators.TD0Estimator:
-            found.append(f"the estimator {type(estimator).__name__}, in place of TD(0)")
-        elif estimator.average_rewards:
-            found.append("average_rewards")
-    if found:
-        raise ValueError(
-            f"the {type(loss).__name__} has what jrl.losses.{twin.function.__name__} lacks: "
-            f"{', '.join(found)}"
-        )
-
-
-def _is_set(owner: Any, name: str) -> bool:
-    value = getattr(owner, name, None)
-    return isinstance(value, torch.Tensor | torch.nn.Module) or bool(value)
-
-
-def _estimator_of(loss: Any) -> Any:
-    """The loss's, or the one that it would make. Making that would change its `state_dict`."""
-    if loss._value_estimator is not None:
-        return loss._value_estimator
-    kind = estimators.GAE if counterpart(loss).on_policy else estimators.TD0Estimator
-    return kind(**default_value_kwargs(loss.default_value_estimator), value_network=None)
 
 
 def read_estimator(loss: Any, example: TensorDictBase) -> Estimator:
     """That of an on-policy loss."""
-    theirs = _estimator_of(loss)
-    lacking = [name for name in _LACKING_IN_ESTIMATORS if _is_set(theirs, name)]
-    if type(theirs) not in _LAMBDAS:
-        lacking.append(type(theirs).__name__)
-    if theirs.value_network not in (None, loss.critic_network):
-        lacking.append("a value network that is not the loss's")
-    axis = getattr(theirs, "time_dim", None)
-    if axis is None:
-        axis = example.names.index("time") if "time" in example.names else -1
-    lmbda = getattr(theirs, "lmbda", _LAMBDAS.get(type(theirs)))
+    theirs = loss.value_estimator
+    axis, rank = getattr(theirs, "time_dim", None), None
+    if axis is None:  # This is TorchRL's rule, and it tells only of batches like the example.
+        axis, rank = example.names.index("time") if "time" in example.names else -1, example.ndim
+    lmbda = getattr(theirs, "lmbda", float(isinstance(theirs, estimators.TD1Estimator)))
     return Estimator(
         **jax_values({"gamma": theirs.gamma, "lmbda": lmbda}),
-        time_axis=axis - example.ndim if axis >= 0 else axis,
+        time_axis=axis,
+        rank=rank,
         on_returns=not isinstance(theirs, estimators.GAE),
-        standardize=_is_set(theirs, "average_gae"),
-        refusal=", ".join(lacking) or None,
+        standardize=bool(getattr(theirs, "average_gae", False)),
     )
 
 
 def action_key(loss: Any) -> Key:
-    return as_key(getattr(loss.tensor_keys, "action", "action"))
+    if hasattr(loss.tensor_keys, "action"):
+        return as_key(loss.tensor_keys.action)
+    # DDPG has no such key. Its critic reads whatever the actor writes last.
+    read = [*map(as_key, loss.value_network.in_keys)]
+    written = [key for stage in stages_of(loss.actor_network) for key in writes(stage)]
+    return next((key for key in reversed(written) if key in read), ("action",))
 
 
-def read_layout(loss: Any, observation: list[Key]) -> Layout:
+def read_layout(loss: Any, observation: list[Key], rank: int, team: Shape) -> Layout:
     keys, twin = loss.tensor_keys, counterpart(loss)
-    source = keys if loss._value_estimator is None else loss._value_estimator.tensor_keys
+    source = keys if loss.value_estimator is None else loss.value_estimator.tensor_keys
     entries: list[tuple[Any, Any]] = [
         ("action", action_key(loss)),
         *((("next", x), ("next", getattr(source, x))) for x in ("reward", "terminated")),
@@ -231,4 +170,5 @@ def read_layout(loss: Any, observation: list[Key]) -> Layout:
     elif loss.use_prioritized_weights in (True, "auto"):
         optional.append(("priority_weight", keys.priority_weight))
     pairs = tuple((as_key(ours), as_key(theirs)) for ours, theirs in entries + optional)
-    return Layout(tuple(observation), pairs, frozenset(as_key(ours) for ours, _ in optional))
+    may_lack = frozenset(as_key(ours) for ours, _ in optional)
+    return Layout(tuple(observation), pairs, may_lack, rank, team)

@@ -22,6 +22,7 @@ from jrl.networks import Networks
 Key: TypeAlias = tuple[str, ...]
 
 _PLAIN_FORWARDS = (TensorDictSequential.forward, ProbabilisticTensorDictSequential.forward)
+_DISTRIBUTION_METHODS = ("get_dist", "get_dist_params", "build_dist_from_params")
 
 
 def as_key(key: Any) -> Key:
@@ -36,7 +37,9 @@ def is_a(module: Any, name: str) -> bool:
 def stages_of(module: Any) -> Iterator[Any]:
     """The modules that a sequence runs, at any depth."""
     hooked = module._forward_hooks or module._forward_pre_hooks
-    if type(module).forward not in _PLAIN_FORWARDS or hooked:
+    methods = [getattr(module, name) for name in _DISTRIBUTION_METHODS if hasattr(module, name)]
+    overridden = any(library_name(method) is None for method in methods)
+    if type(module).forward not in _PLAIN_FORWARDS or hooked or overridden:
         yield module
         return
     stages = module.module.values() if isinstance(module.module, nn.ModuleDict) else module.module
@@ -124,7 +127,14 @@ def _run(stage: Any, td: TensorDictBase, is_random: bool) -> TensorDictBase:
             f"the actor draws {stage.out_keys} on the way to its distribution, and a network "
             "cannot draw random numbers"
         )
-    return td.set(stage.out_keys[0], deterministic_action(_distribution(stage, td)))
+    key, action = stage.out_keys[0], deterministic_action(_distribution(stage, td))
+    # The public `project` first asks whether it is needed, which is control flow on data.
+    return td.set(key, stage.spec[key]._project(action) if _clips(stage) else action)
+
+
+def _clips(stage: Any) -> bool:
+    """Whether `safe=True` moves its action into bounds."""
+    return getattr(stage, "safe", False) and is_a(stage.spec[stage.out_keys[0]], "Bounded")
 
 
 def _distribution(stage: Any, td: TensorDictBase) -> Any:
@@ -138,8 +148,9 @@ def _distribution(stage: Any, td: TensorDictBase) -> Any:
 
 def role_of(stages: Sequence[Any], action_key: Key) -> Role:
     """The role that stages have, by what they end in."""
-    if hasattr(stages[-1], "get_dist"):
-        return Role(stages)
+    if hasattr(last := stages[-1], "get_dist"):
+        is_clipped = getattr(last, "distribution_class", type).__name__ == "Delta" and _clips(last)
+        return Role(stages, [as_key(last.out_keys[0])] if is_clipped else [])
     for stage in stages:
         if is_a(stage, "QValueModule"):
             return Role(stages, [as_key(stage.in_keys[0])])

@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jrl._aten.graph import Graph
+from jrl._common.fixed import Fixed, as_leaves
 from jrl.batch import Shape
 from jrl.networks import Ensemble, Networks
 
@@ -119,6 +121,24 @@ def _read(variable: nnx.Variable) -> jax.Array:
     return value if isinstance(variable, nnx.Param) else jax.lax.stop_gradient(value)
 
 
+class TorchEnsemble(Ensemble):
+    """An ensemble whose members' buffers may be `Fixed`, with the ensemble axis in front."""
+
+    def __call__(self, *inputs: Any) -> jax.Array:
+        return Ensemble.__call__(as_leaves(self), *inputs)
+
+
+def with_fixed_buffers(nets: Any) -> Any:
+    """The networks with no leaves but those to train, so that weight decay spares the others."""
+
+    def is_frozen(node: Any) -> bool:
+        return isinstance(node, Frozen)
+
+    return jax.tree.map(
+        lambda x: Frozen(Fixed(x.get_value())) if is_frozen(x) else x, nets, is_leaf=is_frozen
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Tie:
     """A weight that `role` calls `name`, and that `owner` holds as `owners_name`."""
@@ -145,7 +165,13 @@ class SharedNetworks:
         for tie in (tie for tie in self.ties if tie.role == role):
             value = member(getattr(self.held, tie.owner)).weights[tie.owners_name].get_value()
             if isinstance(net, Ensemble):
-                value = jnp.broadcast_to(value, (len(jax.tree.leaves(net)[0]), *value.shape))
+                shape = len(jax.tree.leaves(as_leaves(net))[0]), *value.shape
+                is_fixed = isinstance(value, Fixed)
+                value = (
+                    Fixed(np.broadcast_to(value, shape))
+                    if is_fixed
+                    else jnp.broadcast_to(value, shape)
+                )
             borrowed[tie.name] = (nnx.Param if tie.trains else Frozen)(value)
         return with_weights(net, member(net).weights | borrowed) if borrowed else net
 

@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 from jrl._common import moments as _moments
 from jrl._common.acting import FrozenPolicy
 from jrl._common.counts import check_count
+from jrl._common.fixed import as_leaves
 from jrl._common.ranges import check_range
 from jrl.agents import policies
 from jrl.agents._parameters import ByRole, Params, trainable, with_trainable
@@ -305,6 +306,7 @@ class Agent(Settings, abc.ABC):
             nets = self.make_networks(observation_spec, action_spec, nnx.Rngs(key))
         elif isinstance(nets, Partial):
             nets = nets(observation_spec, action_spec, key)
+        nets = as_leaves(nets)  # Only parameters are trained here, and a policy saves its leaves.
         check_pure(nets)
         layers = jax.tree.leaves(nets, lambda node: isinstance(node, nnx.LayerNorm))
         if self.layer_norm and not any(isinstance(layer, nnx.LayerNorm) for layer in layers):

@@ -52,7 +52,8 @@ def td3(
         loss_qvalue = Σᵢ d(Qᵢ(s, a) − y(min Q̄(s', a')))
         loss_actor = −Q₁(s, μ(s))
 
-    To update the actor less often, differentiate `info["loss_qvalue"]` alone on the other steps.
+    To update the actor less often, give it an optimiser of its own, and call that only on the
+    actor's steps. A gradient of zero is not enough, since Adam's momentum would still move it.
 
     Args:
         nets: `actor`, which returns the action, and `critic` (`[E, ...]`).

@@ -15,7 +15,7 @@ from torchrl.objectives import ValueEstimators
 
 import bridge
 from bridge.modules._options import COUNTERPARTS
-from bridge.modules.losses import weights_of_loss
+from bridge.modules._weights import weights_of_loss
 from jrl import losses
 from tests.parity import twins
 from tests.parity.test_losses import REPLAY, STILL, WIDE, assert_close, is_term
@@ -27,9 +27,9 @@ KEY = jax.random.key(1)
 BOUNDS = {"low": torch.tensor([-1.0, -2.0]), "high": torch.tensor([1.0, 3.0])}
 
 
-def compare(pair, skip=()):
+def compare(pair, skip=(), accept=False):
     module, td = pair.theirs, pair.td.clone()
-    nets, targets, loss = bridge.from_loss(module, td)
+    nets, targets, loss = bridge.from_loss(module, td, accept_differences=accept or bool(skip))
     batch, out = bridge.to_jax(td), pair.run_theirs(td, KEY)
     names = [name for name in filter(is_term, out.keys()) if name not in skip]
 
@@ -239,7 +239,7 @@ def test_ddpg_with_a_shared_trunk_whose_target_moves():
         return objectives.DDPGLoss(actor, modules.SafeSequential(trunk, q))
 
     # The targets do not lag yet: TorchRL's actor would read the critic's target trunk at s'.
-    nets, targets, _ = compare(dataclasses.replace(build("ddpg"), theirs=make()))
+    nets, targets, _ = compare(dataclasses.replace(build("ddpg"), theirs=make()), accept=True)
     nets = jax.tree.map(lambda x: x + 1, nets)
     caught_up = losses.soft_update(nets, targets, tau=1.0)
     jax.tree.map(np.testing.assert_array_equal, caught_up.critic, nets.critic)
@@ -253,14 +253,14 @@ def td_lambda(module):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda a: objectives.SACLoss(a, critic(), value()), "lacks: value_network"),
+        (lambda a: objectives.SACLoss(a, critic(), value()), "'loss_value'.*value_network"),
         (lambda a: objectives.SACLoss(a, critic(), skip_done_states=True), "skip_done_states"),
         (lambda a: td_lambda(objectives.SACLoss(a, critic())), "TDLambdaEstimator"),
         (lambda a: objectives.ClipPPOLoss(a, value(), delay_actor=True), "delay_actor"),
         (lambda a: objectives.PPOLoss(a, value(), max_importance_ratio=2.0), "max_importance"),
-        (lambda a: type("Mine", (objectives.SACLoss,), {})(a, critic()), "does not convert Mine"),
+        (lambda a: objectives.CrossQLoss(a, critic()), "does not convert CrossQLoss"),
     ],
 )
 def test_what_jrl_lacks_is_refused_by_name(make, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError), match=rf"{message}.*bridge\.jit"):
         bridge.from_loss(make(squashed_actor()), twins.transitions(()))
