@@ -92,6 +92,7 @@ def weights_to_torch(
         return
     if targets is not None:
         raise ValueError("'targets' is for a TorchRL loss, and the networks that from_loss gave")
+    members: list[tuple[Any, Any]]
     members = _members(into, net) if isinstance(net, Ensemble) else [(into, net)]
     if _by_name.is_converted(net, names):
         weights = [x for module, member in members for x in _by_name.weights(member, module)]

@@ -73,7 +73,7 @@ def deliberate_differences(loss: ConvertedLoss, nets: Any) -> Iterator[Differenc
 
 def likely_causes(module: Any, loss: ConvertedLoss, *, estimating: bool = False) -> str:
     """For a refusal, what the module or its estimator has that the conversion does not read."""
-    found = []
+    found: list[str] = []
     if not estimating:
         read = {*loss.options, *counterpart(module).networks.values()}
         if getattr(module, "action_space", None) in ("one_hot", "categorical"):
@@ -91,7 +91,8 @@ def likely_causes(module: Any, loss: ConvertedLoss, *, estimating: bool = False)
 def _unread(module: Any, read: Collection[str]) -> Iterator[str]:
     """The methods of a user's subclass, and the options that are on and are off by default."""
     off = {"valid_key"}  # No constructor takes this one.
-    for kind in type(module).__mro__[:-1]:
+    kinds: tuple[Any, ...] = type(module).__mro__[:-1]
+    for kind in kinds:
         if library_name(kind):
             options = inspect.signature(kind.__init__).parameters.items()
             off |= {name for name, x in options if x.default in (None, False, ())}

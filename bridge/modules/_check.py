@@ -86,7 +86,8 @@ def _refused_extras(
 @contextlib.contextmanager
 def _exactly(module: Any) -> Iterator[None]:
     """Full precision on both sides, and random numbers that are the check's own."""
-    backends = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    of_torch: Any = torch.backends
+    backends = of_torch.cuda.matmul, of_torch.cudnn.conv, of_torch.mkldnn.matmul
     precisions = [backend.fp32_precision for backend in backends]
     gpus = {x.device for x in module.parameters() if x.is_cuda}
     try:
@@ -252,8 +253,9 @@ class _Check:
             results["td_error", None] = np.where(real, priority, 0)
         for term in _terms(out.keys()):
             total = out[term].sum() + torch.zeros((), requires_grad=True)  # It may be a constant.
-            options = {"retain_graph": True, "materialize_grads": True}
-            grads = torch.autograd.grad(total, [*trained.values()], **options)  # type: ignore[arg-type]
+            grads = torch.autograd.grad(
+                total, [*trained.values()], retain_graph=True, materialize_grads=True
+            )
             results |= {(term, name): _numbers(x) for name, x in zip(trained, grads, strict=True)}
         return self._compared(results)
 

@@ -43,7 +43,7 @@ _REPEATING = jax.extend.random.define_prng_impl(
 def noise_key(random: np.random.Generator) -> jax.Array:
     """A key that gives the same numbers however it is split."""
     bits = random.integers(2**32, size=_NOISE_SIZE, dtype=np.uint32)
-    return jax.random.wrap_key_data(bits, impl=_REPEATING)
+    return jax.random.wrap_key_data(jnp.asarray(bits), impl=_REPEATING)
 
 
 class EqualNoise(TorchDispatchMode):
@@ -101,7 +101,7 @@ def transitions(
     """
     layout, keys = loss.layout, dict(reversed(loss.layout.entries))
     stale = [root + keys[key] for root in ((), ("next",)) for key in layout.optional]
-    stale.append(getattr(module.tensor_keys, "priority", "td_error"))
+    stale.append(as_key(getattr(module.tensor_keys, "priority", "td_error")))
     td = _rows_like(example.exclude(*stale), _rank(loss, example))
     for key in layout.observation:
         td["next", *key] = td.get(("next", *key), td[key])

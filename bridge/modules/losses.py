@@ -96,7 +96,7 @@ def from_loss(
     return nets, targets, dataclasses.replace(loss, watch=Watch(loss_module, settings, buffers))
 
 
-def write_back(nets: Any, targets: Any, loss_module: nn.Module) -> None:
+def write_back(nets: Any, targets: Any, loss_module: Any) -> None:
     """`weights_to_torch`, for a loss."""
     with writing_back(loss_module):
         _by_name.write(weights_of_loss(nets, targets, loss_module), [loss_module])
