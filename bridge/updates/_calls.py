@@ -1,6 +1,7 @@
 """Where Python's numbers meet torch: as results of `item`, and as arguments of its functions."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from bridge.updates._graph import Node
 from bridge.updates._memory import cast
 from bridge.updates._numbers import Number, pinned, replace_numbers, value_of
 from bridge.updates._recorder import Recorder
+from bridge.updates._watcher import Code
 
 # Functions that take a tensor wherever they take a number, with the same result.
 _TAKE_TENSORS = {
@@ -21,7 +23,6 @@ _TAKE_TENSORS = {
 }
 _FILL = {"tensor", "as_tensor", "scalar_tensor", "full", "full_like", "new_full", "new_tensor"}
 _SCALE_BY_A_NUMBER = {"add", "sub", "addcdiv", "addcmul"}
-_MOST_LISTED = 64
 
 
 class Calls(TorchFunctionMode):
@@ -34,17 +35,13 @@ class Calls(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if function is Tensor.item or (
-            function is Tensor.tolist and args[0].numel() <= _MOST_LISTED
-        ):
-            return self._items(args[0].reshape(()) if function is Tensor.item else args[0])
+        if function is Tensor.item:
+            return self._item(args[0])
         kwargs = kwargs or {}
         if kwargs and getattr(function, "__name__", "").rstrip("_") in _SCALE_BY_A_NUMBER:
             # torch would read such a tensor where no `Number` can stand for its value.
             scales = {key: kwargs.get(key) for key in ("alpha", "value")}
-            read = {
-                k: self._items(x.reshape(())) for k, x in scales.items() if isinstance(x, Tensor)
-            }
+            read = {k: self._item(x) for k, x in scales.items() if isinstance(x, Tensor)}
             kwargs = kwargs | read
         return self.call(function, args, kwargs)
 
@@ -68,9 +65,7 @@ class Calls(TorchFunctionMode):
             replace_numbers(pinned, self.recorder.announced)
             self.recorder.announced = None
 
-    def _items(self, tensor: Tensor) -> Any:
-        if tensor.ndim:
-            return [self._items(row) for row in tensor.unbind()]
+    def _item(self, tensor: Tensor) -> Any:
         self.recorder.is_item = True
         try:
             value = tensor.item()
@@ -91,8 +86,8 @@ class Calls(TorchFunctionMode):
             if not (type(x) is Number or (is_clamp and isinstance(x, int | float))):
                 return x
             dtype = torch.result_type(like, value_of(x))
-            if dtype in (torch.float16, torch.bfloat16):  # torch would not round the number so far.
-                return x
+            if dtype in (torch.float16, torch.bfloat16) and like.ndim and not is_clamp:
+                dtype = torch.float32  # As torch holds a number. The result keeps its 16 bits.
             tensor = torch.tensor(value_of(x), dtype=dtype, device=like.device)
             return self._standing_for(x, tensor) if type(x) is Number else tensor
 
@@ -107,3 +102,26 @@ class Calls(TorchFunctionMode):
             with _disable_current_modes():
                 self.recorder.memory.define(tensor, cast(value, tensor.dtype))
         return tensor
+
+
+class _AsType(type):
+    def __call__(cls, *arguments: Any) -> Any:
+        return type(*map(value_of, arguments))
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, type)
+
+
+class _Type(type, metaclass=_AsType):
+    """Python's `type`, which sees through a `Number`."""
+
+
+@contextlib.contextmanager
+def true_types(code: Code) -> Iterator[None]:
+    """Within the block, `type(x) is float` in the user's code holds for a `Number` too."""
+    with contextlib.ExitStack() as stack:
+        for part, variables in code.globals.items():
+            if "type" in part.co_names and "type" not in variables:
+                variables["type"] = _Type
+                stack.callback(variables.pop, "type")
+        yield

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -56,13 +57,7 @@ def jit(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """
     if not callable(function):
         raise TypeError(f"bridge.jit takes a function; got a {type(function).__name__}")
-    jitted = _Jitted(function)
-
-    @functools.wraps(function, updated=())
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return jitted(args, kwargs)
-
-    return call
+    return _Jitted(function)
 
 
 class _Call(NamedTuple):
@@ -71,18 +66,20 @@ class _Call(NamedTuple):
     Attributes:
         values: Those of the variables. A program stores their next ones in this list.
         inputs: The parts of the arguments and of `values`.
-        key: The structure of those, and the global modes. A program serves one key.
+        key: The structure of those, the global modes and the repeated tensors. A program has one.
     """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     values: list[Any]
     inputs: list[Any]
-    key: tuple[Structure, tuple[Any, ...]]
+    key: tuple[Structure, tuple[Any, ...], tuple[Any, ...]]
 
 
 class _Jitted:
     def __init__(self, function: Callable[..., Any]) -> None:
+        has_attributes = isinstance(function, types.FunctionType)
+        functools.update_wrapper(self, function, updated=["__dict__"] * has_attributes)
         self._function = function
         self._refusals = _refusals.Refusals(getattr(function, "__name__", type(function).__name__))
         self._watcher = Watcher()
@@ -90,7 +87,14 @@ class _Jitted:
         self._last_inputs: dict[str, Structure] = {}
         self._forget()
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of an object that holds its own jitted method must train the copy."""
+        return _Jitted, (self._function,)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (outer := _RUNNING.get()) is not None:  # It becomes part of the outer function.
             outer._roots[id(self._function)] = self._refusals.name, self._function
             return self._function(*args, **kwargs)
@@ -99,7 +103,7 @@ class _Jitted:
         variables = self._state.variables
         before = [slot.read(slot.owner, slot.key) for slot in variables]
         values, inputs = before.copy(), list[Any]()
-        key = flatten((args, kwargs, values), inputs), self._modes()
+        key = flatten((args, kwargs, values), inputs), self._modes(), self._state.repeats(inputs)
         unmet, programs = None, self._programs.get(key, [])
         for program in programs:
             if type(answer := program(inputs)) is tuple:
@@ -156,6 +160,7 @@ class _Jitted:
         failure = next((x for x in failures if x), None)
         # What this call has been the first to reach may have changed unseen.
         is_complete = not changes and state.covers(self._state) and modes == call.key[1]
+        is_complete = is_complete and state.repeats(call.inputs) == call.key[2]
         if recording and is_complete and not failure:
             try:
                 self._keep(recording, call)
@@ -220,6 +225,7 @@ class _Jitted:
         """The global settings that decide what torch, tensordict and TorchRL compute."""
         return (
             torch.is_grad_enabled(),
+            torch.is_anomaly_enabled(),
             torch.get_default_dtype(),
             torch.get_float32_matmul_precision(),
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),

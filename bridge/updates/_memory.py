@@ -5,7 +5,7 @@ shape, strides and offset. So every kind of view, and every write through one, w
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -63,8 +63,14 @@ class Memory:
         return block.views[view]
 
     def define(self, tensor: Tensor, value: Node) -> None:
-        """Give a new tensor its value."""
-        self._blocks[storage_id(tensor)] = Block(_whole(tensor), {_geometry(tensor): value})
+        """Give a new tensor its value. Any other memory in its storage is 0, as in the graph."""
+        storage, flat = storage_id(tensor), whole(tensor)
+        if tensor.numel() < len(flat):
+            view = viewer(tensor)(flat)
+            values = view.clone()
+            flat.zero_()
+            view.copy_(values)
+        self._blocks[storage] = Block(flat, {_geometry(tensor): value})
 
     def define_constant(self, tensor: Tensor) -> None:
         constant = Constant.of(as_numpy(tensor.cpu().contiguous()))
@@ -89,8 +95,8 @@ class Memory:
 
     def _block(self, tensor: Tensor) -> Block:
         if (block := self._blocks.get(storage_id(tensor))) is None:
-            whole, start = _whole(tensor), Node()
-            block = Block(whole, {_geometry(whole): start}, start)
+            flat, start = whole(tensor), Node()
+            block = Block(flat, {_geometry(flat): start}, start)
             self._blocks[storage_id(tensor)] = block
         same_size = block.tensor.nbytes == tensor.untyped_storage().nbytes()
         if block.tensor.dtype != tensor.dtype or not same_size:
@@ -100,10 +106,11 @@ class Memory:
         return block
 
     def _flat(self, block: Block) -> Node:
-        if (whole := _geometry(block.tensor)) not in block.views:
+        if (all_of_it := _geometry(block.tensor)) not in block.views:
             view, value = next(iter(block.views.items()))
-            block.views[whole] = _placed(value, view, block.tensor)
-        return block.views[whole]
+            blank = Node("full", (all_of_it[0], 0, dtype_name(block.tensor.dtype)))
+            block.views[all_of_it] = Node("write_view", (blank, value, *view[1:]))
+        return block.views[all_of_it]
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -120,32 +127,36 @@ def cast(value: Any, dtype: torch.dtype) -> Node:
     return Node("astype", (value, dtype_name(dtype)))
 
 
-def flat(dense: Tensor) -> Tensor:
-    """A dense tensor's values, in their order in memory."""
-    return dense.as_strided((dense.numel(),), (1,))
+def is_dense(tensor: Tensor) -> bool:
+    return 0 not in tensor.stride() and len(span(tensor)) == tensor.numel()
 
 
-def from_flat(values: Tensor, like: Tensor) -> Tensor:
-    return values.as_strided(like.shape, like.stride())
+def span(tensor: Tensor) -> Tensor:
+    """The memory from a tensor's first value to its last, flat."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
 
 
-def to_flat(value: Node, like: Tensor) -> Node:
-    """`flat` in the graph, for a value that is laid out as the dense tensor `like`."""
-    return _placed(value, _geometry(like), like)
+def viewer(view: Tensor, offset: int | None = None) -> Callable[[Tensor], Tensor]:
+    """A function that takes the same view of other memory, counted from a tensor's first value."""
+    shape, strides, start = _geometry(view)
+    start, has_history = start if offset is None else offset, view.requires_grad
+
+    def of(base: Tensor) -> Tensor:
+        base = base.detach() if base.requires_grad and not has_history else base
+        return base.as_strided(shape, strides, base.storage_offset() + start)
+
+    return of
 
 
 def view_of_flat(values: Node, like: Tensor) -> Node:
     return Node("read_view", (values, *_geometry(like)))
 
 
-def _placed(value: Node, view: Geometry, memory: Tensor) -> Node:
-    blank = Node("full", ((memory.numel(),), 0, dtype_name(memory.dtype)))
-    return Node("write_view", (blank, value, *view[1:]))
-
-
 def _geometry(tensor: Tensor) -> Geometry:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _whole(tensor: Tensor) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor's storage, flat."""
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage())

@@ -21,6 +21,8 @@ NUMBER_TYPES = frozenset({int, float, np.float32, np.float64, np.int32, np.int64
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IN_GRAPH = {getattr(operator, x): x for x in (*_ARITHMETIC, *_COMPARISONS, "neg", "abs")}
+_IN_GRAPH |= {getattr(np, x): x for x in ("exp", "log", "maximum", "minimum", "sqrt", "square")}
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 class Condition(NamedTuple):
@@ -79,9 +81,21 @@ class Numbers:
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The result of a pure function of numbers, as a `Number`."""
-        value = function(*map(value_of, arguments))
         if not self.is_recording:
-            return value
+            return function(*map(value_of, arguments))
+        if function in _DIVISIONS and self._is_in_graph(arguments[1]):
+            bool(arguments[1])  # Python raises for a divisor of 0, and JAX does not.
+        if (
+            function is operator.pow
+            and self._is_in_graph(arguments[0])
+            and value_of(arguments[1]) % 1
+        ):
+            bool(arguments[0] < 0)  # Python's result would be complex.
+        try:
+            value = function(*map(value_of, arguments))
+        except Exception:
+            replace_numbers(pinned, arguments)  # The function may catch it, and so branch.
+            raise
         if not any(self._is_in_graph(x) for x in arguments):
             return Number(value, self._step(function, *map(self.index, arguments)), self)
         if function not in _IN_GRAPH:
@@ -177,6 +191,19 @@ class Number:
             result = self.numbers.apply(ufunc, *inputs)
             return result if type(value_of(result)) in NUMBER_TYPES else pinned(result)
         return getattr(ufunc, method)(*map(pinned, inputs), **options)
+
+    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        found: list[Number] = []
+        replace_numbers(found.append, (args, kwargs))
+
+        def of_values(*values: Any) -> Any:
+            rest = iter(values)
+            positional, keywords = replace_numbers(lambda _: next(rest), (args, kwargs))
+            return function(*positional, **keywords)
+
+        if type(of_values(*map(value_of, found))) in NUMBER_TYPES:
+            return self.numbers.apply(of_values, *found)
+        return of_values(*map(pinned, found))
 
     @classmethod
     def __torch_function__(

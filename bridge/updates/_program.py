@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bridge.updates._executable import Executable, can_share, shared
-from bridge.updates._memory import flat
+from bridge.updates._memory import span, viewer
 from bridge.updates._numbers import Condition, Tape
 from bridge.updates._outcome import Outcome
 from bridge.updates._recorder import Draw
@@ -53,7 +53,7 @@ class Program:
         owners: The script's tensors in that memory. Autograd must learn that they have changed.
         fresh: A tensor for each of its other outputs.
         overwritten: The inputs that the function writes in place. The first of `fresh` are theirs.
-        with_history: Those of `fresh` that torch would have given a gradient function.
+        with_history: The leaves that torch would have given a gradient function.
     """
 
     tape: Tape
@@ -84,19 +84,21 @@ class Program:
             if kind == "state" and can_share(where, device):
                 self._arrays.append(shared(where))
                 continue
-            place = torch.empty_like(example, device=device)
-            self._arrays.append(shared(flat(place)))
+            place = torch.empty_like(span(example), device=device)
+            self._arrays.append(shared(place))
             if kind == "numbers":
                 host = place if place.is_cpu else torch.empty_like(example)
                 self._passed, self._numbers = where, host.numpy()
                 if host is place:
                     continue
                 kind, where = "state", host
-            self._staging.append(place)
-            self._staged.append((kind, where))
-        self._given = [where for kind, where in self._staged if kind == "given"]
+            is_expanded = kind == "given" and 0 in example.stride()  # It cannot be copied into.
+            self._staging.append(place if is_expanded else viewer(example, 0)(place))
+            self._staged.append(("expanded" if is_expanded else kind, where))
+        self._given = [where for kind, where in self._staged if kind in ("given", "expanded")]
+        self._expanded = [where for kind, where in self._staged if kind == "expanded"]
 
-        targets = [*self.state, *map(flat, self.fresh)]
+        targets = [*self.state, *map(span, self.fresh)]
         self._targets = [[targets[index] for index in x] for x in self.executable.bundles]
         self._sizes = [[*map(len, targets)] for targets in self._targets]
 
@@ -104,10 +106,7 @@ class Program:
         """The function's result in a tuple, or else the condition that this call does not meet."""
         try:
             values = self.tape.run(inputs)
-        except (
-            ArithmeticError,
-            ValueError,
-        ):  # torch runs the call instead, and raises in its turn.
+        except Exception:  # torch runs the call instead, and raises in its turn.
             return Condition(None, None, "its arithmetic")
         if type(values) is Condition:
             return values
@@ -120,7 +119,8 @@ class Program:
             if self._passed:
                 self._numbers[:] = [values[index] for index in self._passed]
             if self._staging:
-                found = {"given": inputs, "draw": drawn}
+                spans = {position: span(inputs[position]) for position in self._expanded}
+                found: dict[str, Any] = {"given": inputs, "draw": drawn, "expanded": spans}
                 origins = [x if kind == "state" else found[kind][x] for kind, x in self._staged]
                 torch._foreach_copy_(self._staging, origins)
             scalars, bundles = self.executable(self._arrays)
@@ -129,19 +129,15 @@ class Program:
                     generator.set_state(seed)
                 return self.unmet(scalars)
             outputs = self._take(bundles, inputs)
-        if self.with_history:
-            marked = _WithoutHistory.apply(_ANCHOR, *[outputs[i] for i in self.with_history])
-            for index, tensor in zip(self.with_history, marked, strict=True):
-                outputs[index] = tensor
         found = {"output": outputs, "scalar": scalars, "tape": values}
-        leaves = [
-            where
-            if kind == "fixed"
-            else convert(found[kind][where])
-            if convert
-            else found[kind][where]
-            for kind, where, convert in self.leaves
-        ]
+        leaves = []
+        for kind, where, convert in self.leaves:
+            leaf = where if kind == "fixed" else found[kind][where]
+            leaves.append(convert(leaf) if convert else leaf)
+        if self.with_history:
+            marked = _WithoutHistory.apply(_ANCHOR, *[leaves[i] for i in self.with_history])
+            for index, tensor in zip(self.with_history, marked, strict=True):
+                leaves[index] = tensor
         return (self.outcome.apply(iter(leaves), inputs),)
 
     def unmet(self, scalars: Sequence[float]) -> Any:
@@ -157,7 +153,7 @@ class Program:
                 torch.split_with_sizes_copy(bundle.to(targets[0].device), sizes, out=targets)
         torch.autograd.graph.increment_version(self.owners)
         for position, value in zip(self.overwritten, self.fresh, strict=False):
-            inputs[position].copy_(value)
+            inputs[position].copy_(viewer(inputs[position], 0)(value))
         if self.executable.device.type == "cuda":  # XLA may reuse the bundles' memory from here on.
             torch.cuda.current_stream(self.executable.device).synchronize()
         return [*map(Tensor.clone, self.fresh)]
@@ -169,7 +165,8 @@ class Program:
             return True
         if not self.overwritten:
             return False
-        memory = [x.untyped_storage().data_ptr() for x in inputs if isinstance(x, Tensor)]
+        tensors = {id(x): x for x in inputs if isinstance(x, Tensor)}
+        memory = [x.untyped_storage().data_ptr() for x in tensors.values()]
         written = [inputs[i].untyped_storage().data_ptr() for i in self.overwritten]
         return any(memory.count(x) > 1 or x in self._pointers for x in written)
 

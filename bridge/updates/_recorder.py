@@ -12,11 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bridge._schemas import STORAGE, bind
 from bridge.updates._graph import Node, NotReplayableError, current_line
-from bridge.updates._memory import Memory, cast, storage_id, view_of_flat
+from bridge.updates._memory import Memory, cast, storage_id, view_of_flat, whole
 from bridge.updates._numbers import Condition, Numbers, replace_numbers, value_of
-from bridge.updates._rewrites import DRAWS, index_bounds, rewrite_of
-from bridge.updates._steps import key_of, step, written_by
+from bridge.updates._rewrites import DRAWS, rewrite_of
+from bridge.updates._steps import key_of, step, validity, written_by
 
+_ON_DTYPES = (torch.ops.aten.promote_types.default, torch.ops.aten.can_cast.default)
 _SCALARS = {"number", "float", "List[number]", "Optional[number]"}
 
 
@@ -65,13 +66,16 @@ class Recorder(TorchDispatchMode):
         self.depth += 1
         try:
             return self._run(operation, args, kwargs or {})
+        except Exception:  # It matters only if the function catches the error, and so branches.
+            self.failure = self.failure or f"catches an error of torch's from {current_line()}"
+            raise
         finally:
             self.depth -= 1
 
     def _run(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(operation, torch._ops.HigherOrderOperator):
             self._lacks(operation)
-        if self.failure or operation.namespace == "profiler":
+        if self.failure or operation.namespace == "profiler" or operation in _ON_DTYPES:
             return operation(*args, **kwargs)
         given = bind(operation, args, kwargs)
         if rewrite := rewrite_of(operation, given):
@@ -111,6 +115,8 @@ class Recorder(TorchDispatchMode):
             return None
         for tensor in _tensors(written):
             self.memory.before_write(tensor)
+        if "empty" in name and not written:
+            whole(result).zero_()  # As in the graph, so that the check sees no stray values.
         if name in DRAWS:
             return lambda result: self._draw(operation, given, result)
         if name == "_local_scalar_dense":
@@ -123,6 +129,8 @@ class Recorder(TorchDispatchMode):
             return lambda result: self._nonzero(given["self"], result)
         if torch.Tag.nondeterministic_seeded in operation.tags:
             return self._lacks(operation)
+        for node in validity(name, given, self.memory):
+            self.require(Node("all", (node,)), True)
         if key := key_of(operation):
             return self._call(key, operation, self._with_numbers(operation, given), written)
         return self._decompose(operation, given, written)
@@ -131,10 +139,6 @@ class Recorder(TorchDispatchMode):
         self, key: str, operation: Any, given: dict[str, Any], written: list[Any]
     ) -> Callable[[Any], None]:
         """One step, or one for each place in the lists of a foreach or fused operation."""
-        for index, length, low in index_bounds(key, given):
-            node = self.memory.read(index)
-            inside = Node("eq", (node, Node("clamp", (node, low, length - 1))))
-            self.require(Node("all", (inside,)), True)
         outs = {x.name for x in operation._schema.arguments if x.is_out}
         given = {name: x for name, x in given.items() if name not in STORAGE | outs | {"unsafe"}}
         if not operation.__name__.startswith(("_foreach_", "_fused_")):

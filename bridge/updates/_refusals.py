@@ -60,16 +60,16 @@ def inexact_condition(condition: Condition) -> str:
     """For a condition that the program does not meet on the very inputs that it was recorded on."""
     if isinstance(condition.expected, float):
         return (
-            f"needs the exact value of a computed tensor at {condition.line}. Return the tensor, "
-            "or read it with `item`"
+            f"needs the exact value of a computed tensor at {condition.line}. Return the tensor "
+            "or its `item()`, and use the value outside the function"
         )
     return f"takes another branch at {condition.line} than its program. Run it in torch"
 
 
 def new_input(name: str) -> str:
     return (
-        f"`{name}` keeps changing its shape or its identity. Pass tensors of a few shapes, numbers "
-        "and flags, and leave out what the function does not read"
+        f"`{name}` keeps changing its shape or its identity. Pass torch tensors of a few shapes, "
+        "numbers and flags, and leave out what the function does not read"
     )
 
 

@@ -24,30 +24,18 @@ def rewrite_of(operation: Any, given: Mapping[str, Any]) -> Callable[..., Any] |
     if name.startswith(("index.", "index_put", "_index_put_impl_")):
         indices, values = given["indices"], given.get("values")
         is_fill = len(indices) == 1 and values is not None and values.numel() == 1
-        if any(map(_is_mask, indices)) and not (is_fill and not given["accumulate"]):
+        if any(map(is_mask, indices)) and not (is_fill and not given["accumulate"]):
             return lambda x, indices, *rest: operation(x, [*_without_masks(indices)], *rest)
     return _REWRITES.get(name)
 
 
-def index_bounds(key: str, given: Mapping[str, Any]) -> Iterator[tuple[Tensor, int, int]]:
-    """Each index of a call, its axis' length and its least value. JAX would not raise outside."""
-    if key == "embedding":
-        yield given["indices"], len(given["weight"]), 0
-    elif key in ("index", "index_put"):
-        for index, length in zip(given["indices"], given["self"].shape, strict=False):
-            if index is not None and not _is_mask(index):
-                yield index, length, -length
-    elif isinstance(given.get("index"), Tensor) and given["self"].ndim:
-        yield given["index"], given["self"].shape[given["dim"]], 0
-
-
-def _is_mask(index: Tensor | None) -> bool:
+def is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 def _without_masks(indices: Sequence[Any]) -> Iterator[Any]:
     for index in indices:
-        yield from index.nonzero().unbind(1) if _is_mask(index) else [index]
+        yield from index.nonzero().unbind(1) if is_mask(index) else [index]
 
 
 def _normal(mean: Any, std: Any, generator: Any) -> Tensor:

@@ -39,6 +39,7 @@ class State:
         self._lengths = [*map(len, self._containers)]
         self._keys = [keys() for *_, keys in found.containers]
         self._tensors = [tensor for _, tensor in found.tensors]
+        self._tensor_ids = {*map(id, self._tensors)}
         self._pointers = [*map(Tensor.data_ptr, self._tensors)]
         self._forms = [*map(_FORM, self._tensors)]
         self._summaries = [summary() for _, summary in found.summaries]
@@ -74,6 +75,13 @@ class State:
         for (name, summary), before in zip(found.summaries, self._summaries, strict=True):
             if summary() != before:
                 yield Change(name)
+
+    def repeats(self, inputs: list[Any]) -> tuple[Any, ...]:
+        """Which of a call's tensors are the very same as each other, or as one of the state's."""
+        ids = [id(x) for x in inputs if isinstance(x, Tensor)]
+        if len(distinct := set(ids)) == len(ids) and distinct.isdisjoint(self._tensor_ids):
+            return ()
+        return tuple((x,) if x in self._tensor_ids else ids.index(x) for x in ids)
 
     def generator_states(self) -> dict[str, str]:
         """Those of NumPy's generators. The script may draw from them, but the function may not."""

@@ -1,6 +1,6 @@
 """From a call of an ATen operation to a step of the graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from bridge._schemas import operation_key
 from bridge.updates._graph import Node, current_line
 from bridge.updates._memory import Memory, cast
 from bridge.updates._numbers import Number, Numbers, value_of
+from bridge.updates._rewrites import is_mask
 
 # Names whose counterpart has another, once "_foreach_" and the mark of a write in place are gone.
 _RENAMED = {"_foreach_norm": "linalg_vector_norm", "_index_put_impl": "index_put"}
@@ -42,6 +43,33 @@ def written_by(operation: Any, given: Mapping[str, Any]) -> list[Any]:
     return [given[x.name] for x in formal if x.alias_info and x.alias_info.is_write]
 
 
+def validity(name: str, given: Mapping[str, Any], memory: Memory) -> Iterator[Node]:
+    """What torch checks in a call's values and JAX does not. Each must be true throughout."""
+
+    def within(x: Tensor, low: int, high: int) -> Node:
+        node = memory.read(x)
+        return Node("logical_and", (Node("ge", (node, low)), Node("le", (node, high))))
+
+    x, name = given.get("self"), name.strip("_")
+    if name == "embedding":
+        yield within(given["indices"], 0, len(given["weight"]) - 1)
+    elif name == "binary_cross_entropy":
+        yield from (within(given[key], 0, 1) for key in ("self", "target"))
+    elif name in ("floor_divide", "fmod", "remainder") or given.get("rounding_mode"):
+        y = given["other"]
+        if isinstance(y, Tensor) and not torch.result_type(given["self"], y).is_floating_point:
+            yield Node("ne", (memory.read(y), 0))
+    elif not isinstance(x, Tensor):
+        return
+    elif name in ("index", "index_put", "index_put_impl"):
+        for index, length in zip(given["indices"], x.shape, strict=False):
+            if index is not None and not is_mask(index):
+                yield within(index, -length, length - 1)
+    elif isinstance(given.get("index"), Tensor) and "dim" in given and x.ndim:
+        length = x.shape[given["dim"]]
+        yield within(given["index"], -length if name == "index_fill" else 0, length - 1)
+
+
 def step(
     key: str, given: Mapping[str, Any], is_pointwise: bool, memory: Memory, numbers: Numbers
 ) -> Node:
@@ -51,6 +79,9 @@ def step(
     if dtype is not None and key in _FLOAT_RESULTS and not dtype.is_floating_point:
         is_rounded = given.get("rounding_mode") is not None
         dtype = dtype if is_rounded else torch.get_default_dtype()
+
+    if dtype in (torch.float16, torch.bfloat16):
+        dtype = torch.float32
 
     def argument(x: Any, dtype: torch.dtype | None) -> Any:
         if type(x) is Number:

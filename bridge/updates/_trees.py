@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, TensorDict
+from tensordict import NonTensorData, NonTensorDataBase, TensorDict, is_tensorclass
 
 from bridge.updates._numbers import NUMBER_TYPES, Number
 
 # A tuple that starts with its kind:
-#   ("tensor", shape, dtype, device, requires_grad)    ("number", type)
-#   ("constant", type, value)                          ("object", Identity)
-#   ("container", type, details, keys, structures)     ("input", position)
+#   ("tensor", shape, strides, dtype, device, requires_grad)    ("number", type)
+#   ("constant", type, value)                                   ("object", Identity)
+#   ("container", type, details, keys, structures)              ("input", position)
 Structure: TypeAlias = tuple[Any, ...]
 
 _CONSTANTS = (bool, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, np.bool_)
@@ -47,10 +47,15 @@ def flatten(value: Any, parts: list[Any], inputs: Mapping[int, int] = _NO_INPUTS
     if inputs and id(value) in inputs:
         return "input", inputs[id(value)]
     if isinstance(value, torch.Tensor):
-        if value.requires_grad and value.is_leaf:  # A parameter, which the function may train.
+        # A parameter may be trained, and a copy would lack a tensor's attributes.
+        if (
+            (value.requires_grad and value.is_leaf)
+            or value.layout is not torch.strided
+            or (value.__dict__ and kind is torch.Tensor)
+        ):
             return "object", Identity(value)
         parts.append(value)
-        return "tensor", value.shape, value.dtype, value.device, value.requires_grad
+        return "tensor", value.shape, value.stride(), value.dtype, value.device, value.requires_grad
     if kind in NUMBER_TYPES or kind is Number:
         parts.append(value)
         return "number", value.__class__
@@ -81,7 +86,8 @@ def contents(value: Any) -> Any:
     if kind is types.SimpleNamespace or "__dataclass_fields__" in vars(kind):
         items = getattr(value, "__dict__", None)
         is_batch = items and all(isinstance(x, torch.Tensor | None) for x in items.values())
-        return items if is_batch and not isinstance(value, NonTensorData) else None
+        is_batch = is_batch or (is_tensorclass(kind) and not isinstance(value, NonTensorDataBase))
+        return items if is_batch else None
     return None
 
 

@@ -6,26 +6,28 @@ follows every item of a dict or a list, and those attributes that this code may 
 
 import collections
 import contextlib
+import contextvars
 import functools
 import gc
 import logging
 import operator
+import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from bridge.updates._graph import is_library
 from bridge.updates._numbers import NUMBER_TYPES, Number, replace_numbers, value_of
 from bridge.updates._trees import objects, split
-from bridge.updates._watcher import PURE_MODULES, Watcher
+from bridge.updates._watcher import PURE_MODULES, Watcher, imported_by
 
 MISSING = object()
 
@@ -33,12 +35,19 @@ _ATOMS = NUMBER_TYPES | {bool, str, bytes, type(None), Number}
 _WRAPPERS = (
     *(types.MethodType, types.BuiltinMethodType, types.MappingProxyType, functools.partial),
     *(property, staticmethod, classmethod, weakref.ProxyType, weakref.CallableProxyType),
+    *(KeysView, ValuesView, ItemsView),
 )
 # Python's own bookkeeping, and what the libraries derive from other attributes and renew at will.
 _IGNORED = {
     *("__builtins__", "__dict__", "__doc__", "__loader__", "__module__", "__spec__", "__weakref__"),
     *("_cache", "_last_op", "_last_op_queue", "_lock_parents_weakrefs", "_lock_recursion"),
     *("_flat_weight_refs", "_flat_weights"),
+}
+_GLOBAL_HOOKS = {
+    name.strip("_"): hooks
+    for owner in (nn.Module, Optimizer)
+    for name, hooks in vars(sys.modules[owner.__module__]).items()
+    if name.startswith("_global_") and name.endswith("_hooks")
 }
 _MOST_ARRAY_BYTES = 2**20
 
@@ -75,6 +84,7 @@ class Walk:
             numbers of schedulers, which are sure to change.
 
     Attributes:
+        code: What the walk knew of it.
         fixed: The other slots, each with its value.
         containers: Each with a function that lists the keys that matter.
         summaries: For mutable objects without slots, a function whose result shows any change.
@@ -94,11 +104,11 @@ class Walk:
         self.schedulers: list[LRScheduler] = []
         self.obstacle: str | None = None
         self.reached: dict[int, Any] = {}
-        self._code, self._changing = watcher.code.copy(), changing
+        self.code, self._changing = watcher.code.copy(), changing
         self._pending = collections.deque(roots)
-        for code, variables in self._code.globals.items():
-            for name in filter(variables.__contains__, code.co_names):
-                self._visit(Slot(variables, name, name))
+        self._pending += [(f"torch's {name}", x) for name, x in _GLOBAL_HOOKS.items()]
+        for code, variables in self.code.globals.items():
+            self._enter_code(code, variables)
         while self._pending:
             name, value = self._pending.popleft()
             if type(value) not in _ATOMS and id(value) not in self.reached:
@@ -117,6 +127,17 @@ class Walk:
             self.fixed[slot.identity] = slot, value
             self._pending.append((slot.name, value))
 
+    def _enter_code(self, code: types.CodeType, variables: dict[str, Any]) -> None:
+        names = list(code.co_names)
+        if "globals" in names:
+            names += [k for k, x in variables.items() if type(x) in _ATOMS or k in code.co_consts]
+        for name in filter(variables.__contains__, names):
+            self._visit(Slot(variables, name, name))
+        for name in imported_by(code):
+            package = variables.get("__package__") or ""
+            candidates = (name, name.partition(".")[0], package, f"{package}.{name}")
+            self._pending += [(x, sys.modules.get(x)) for x in candidates]
+
     def _enter(self, name: str, value: Any) -> None:
         match value:
             case Tensor():
@@ -125,8 +146,7 @@ class Walk:
                 self._enter_function(value)
             case type():
                 for base in (x for x in value.__mro__ if not is_library(x.__module__)):
-                    for key in self._readable(base, vars(base)):
-                        self._visit(Slot(base, key, f"{name}.{key}", _class_attribute, setattr))
+                    self._enter_class(base)
             case types.ModuleType():
                 if not is_library(value.__name__):
                     self._enter_attributes(name, value)
@@ -134,14 +154,18 @@ class Walk:
                 self.generators[f"`{name}`"] = _state_of(value.bit_generator)
             case np.random.RandomState():
                 self.generators[f"`{name}`"] = value.get_state
-            case np.ndarray() if value.nbytes > _MOST_ARRAY_BYTES:
-                self._cannot_follow(name, "a large NumPy array", "Make it a tensor")
+            case np.ndarray() if value.nbytes > _MOST_ARRAY_BYTES or value.dtype.hasobject:
+                self._cannot_follow(name, "a NumPy array, large or of objects", "Make it a tensor")
             case np.ndarray():
                 self.summaries.append((name, value.tobytes))
+            case contextvars.ContextVar():
+                self.summaries.append((name, lambda: _identity(value.get(None))))
+                self._pending.append((name, value.get(None)))
             case weakref.ref():
                 self._pending.append((name, value()))
             case logging.Logger():
-                pass  # It leads to every other logger. The watcher sees what it writes.
+                # Its attributes lead to every other logger. The watcher sees what it writes.
+                self.summaries.append((name, value.getEffectiveLevel))
             case _:
                 self._mark_changing(name, value)
                 self._enter_contents(name, value)
@@ -161,6 +185,8 @@ class Walk:
         """What an object holds apart from its attributes."""
         if isinstance(value, dict):
             self.containers.append((name, value, lambda: [*map(_identity, value)]))
+            if len(value) > 1 and "._" not in name:  # The order, unless it is a library's own.
+                self.summaries.append((name, lambda: [*map(id, value)]))
             for key in list(value):
                 self._visit(Slot(value, key, _item_name(name, key)))
         elif isinstance(value, list):
@@ -169,10 +195,16 @@ class Walk:
                 self._visit(Slot(value, index, f"{name}[{index}]", operator.getitem))
         elif isinstance(value, tuple | frozenset | set | collections.deque):
             self._pending.extend((f"{name}[{index}]", x) for index, x in enumerate(value))
+            for index, x in enumerate(list(value) if isinstance(value, collections.deque) else ()):
+                value[index] = value_of(x)  # type: ignore[index]
             if isinstance(value, set | collections.deque):
                 self.summaries.append((name, lambda: [*map(_identity, value)]))
         elif isinstance(value, _WRAPPERS):
             self._pending.extend((name, x) for x in gc.get_referents(value))
+        elif isinstance(value, functools._lru_cache_wrapper):
+            self.summaries.append((name, lambda: value.cache_info().currsize))
+        elif _has_bytes(value):
+            self.summaries.append((name, lambda: bytes(memoryview(value))))
         elif isinstance(value, Iterator):
             self._cannot_follow(name, "an iterator", "Take its values outside, and pass them in")
         elif _is_bound_from_cpp(type(value)):
@@ -188,9 +220,17 @@ class Walk:
                 if type(vars(base)[key]) is types.MemberDescriptorType:
                     self._visit(Slot(owner, key, f"{name}.{key}", getattr, setattr))
 
+    def _enter_class(self, kind: type) -> None:
+        attributes = vars(kind)
+        self.containers.append(
+            (kind.__name__, attributes, lambda: self._readable(kind, attributes))
+        )
+        for key in self._readable(kind, attributes):
+            self._visit(Slot(kind, key, f"{kind.__name__}.{key}", _class_attribute, setattr))
+
     def _enter_function(self, function: types.FunctionType) -> None:
         code, is_users = function.__code__, not is_library(function.__globals__.get("__name__"))
-        if code in self._code.globals or not is_users:  # A library's may wrap the user's.
+        if code in self.code.globals or not is_users:  # A library's may wrap the user's.
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 self._visit(Slot(cell, "cell_contents", name, getattr, setattr))
             parameters = reversed(code.co_varnames[: code.co_argcount])
@@ -200,9 +240,12 @@ class Walk:
             self._pending.extend((function.__kwdefaults__ or {}).items())
         if is_users:
             self._enter_attributes(function.__name__, function)
+        if code in self.code.globals:
+            for key in ("__code__", "__defaults__", "__kwdefaults__"):
+                self._visit(Slot(function, key, f"{function.__name__}.{key}", getattr, setattr))
 
     def _enter_tensor(self, name: str, tensor: Tensor) -> None:
-        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
             return
         if tensor.layout != torch.strided:
             self._cannot_follow(name, "a sparse tensor", "Make it dense")
@@ -218,13 +261,13 @@ class Walk:
         """The attributes that the code may read. Too many cost time, and too few would be wrong."""
         if isinstance(owner, TensorDict):
             return [key for key in attributes if key == "_tensordict"]
-        code, kind = self._code, owner if isinstance(owner, type) else type(owner)
+        code, kind = self.code, owner if isinstance(owner, type) else type(owner)
         packages = {x.__module__ for x in kind.__mro__} - {"abc", "builtins", "typing"}
         by_libraries = code.library_names if any(map(is_library, packages)) else ()
         is_users = not is_library(kind.__module__) or kind.__name__.endswith(
             ("Namespace", "module")
         )
-        is_record = is_users and not isinstance(owner, type | types.ModuleType | torch.nn.Module)
+        is_record = is_users and not isinstance(owner, type | types.ModuleType | nn.Module)
         reads_all = is_record and not code.names.isdisjoint(("vars", "__dict__", "asdict"))
 
         def may_be_read(key: str, value: Any) -> bool:
@@ -263,6 +306,12 @@ def _state_of(bit_generator: Any) -> Callable[[], Any]:
 def _holds_only_numbers(value: Any) -> bool:
     values = value if type(value) is list else [value]
     return bool(values) and all(type(x) in NUMBER_TYPES for x in values)
+
+
+def _has_bytes(value: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError), memoryview(value) as view:
+        return not view.readonly
+    return False
 
 
 def _is_bound_from_cpp(kind: type) -> bool:

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import dis
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from tensordict.utils import _ContextManager
@@ -117,6 +119,12 @@ class Watcher:
             )
 
 
+@functools.lru_cache(4096)
+def imported_by(code: CodeType) -> list[str]:
+    """The modules that the code imports while it runs."""
+    return [x.argval for x in dis.get_instructions(code) if x.opname == "IMPORT_NAME"]
+
+
 def _strings(values: Iterable[Any]) -> list[str]:
     return [x for x in values if type(x) is str and x]
 
@@ -127,11 +135,15 @@ def _advice_on(callee: Any) -> str | None:
     module = callee.__module__
     if module is None:  # A method. Its module is that of the class that defines it.
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
-        module = next((x for x in classes if name in vars(x)), object).__module__
+        module = next((x for x in classes if _is_compiled(vars(x).get(name))), object).__module__
     package = module.partition(".")[0]
-    if name in _IMPURE or package not in PURE_MODULES:
+    if name in _IMPURE or (package not in PURE_MODULES and name not in ("fspath", "getpid")):
         return "A program would not repeat that, so do it outside the function"
     return _IMPURE_IN_TORCH.get(name) if package == "torch" else None
+
+
+def _is_compiled(attribute: Any) -> bool:
+    return attribute is not None and not isinstance(attribute, FunctionType | classmethod)
 
 
 def _matters(frame: FrameType | None) -> bool:

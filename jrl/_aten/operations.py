@@ -22,8 +22,8 @@ Axes = int | tuple[int, ...] | None
 
 
 def _clamp(x: Array, low: Any = None, high: Any = None) -> Array:
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+    x = x if low is None else jnp.where((x < low) | (low != low), low, x)
+    return x if high is None else jnp.where((x > high) | (high != high), high, x)
 
 
 def _hardtanh(x: Array, low: float, high: float) -> Array:
@@ -50,6 +50,23 @@ def _divide(x: Any, y: Any, rounding: str | None = None) -> Array:
 
 def _scaled(y: Any, alpha: float) -> Any:
     return y if not isinstance(alpha, Array) and alpha == 1 else alpha * y
+
+
+def _add_product(bias: Array, x: Array, y: Array, beta: Any, alpha: Any) -> Array:
+    product = _scaled(x @ y, alpha)
+    return product if not isinstance(beta, Array) and beta == 0 else _scaled(bias, beta) + product
+
+
+def _astype(x: Any, name: str) -> Array:
+    x, dtype = jnp.asarray(x), jax.dtypes.canonicalize_dtype(jnp.dtype(name))
+    if x.dtype == bool and jnp.issubdtype(dtype, jnp.floating):
+        # XLA turns a product with converted flags into a choice, in which 0 · NaN would be 0.
+        return jnp.where(x, jnp.ones((), dtype), jnp.zeros((), dtype))
+    if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
+        # NaN becomes no valid index, and narrow integers wrap around.
+        wide = x.astype(dtype if dtype.itemsize >= 4 else jnp.int32)
+        x = jnp.where(jnp.isfinite(x), wide, jnp.iinfo(wide.dtype).min)
+    return jnp.asarray(x, dtype)
 
 
 def _reduction(reduce: Callable[..., Array]) -> Callable[..., Array]:
@@ -140,6 +157,13 @@ def _masked_scatter(x: Array, mask: Array, values: Array) -> Array:
     return jnp.where(mask, values.ravel()[places], x) if values.size else x
 
 
+def _masked_values(x: Array, mask: Array, shape: Sequence[int]) -> Array:
+    """Those under the mask, and then zeros."""
+    mask = jnp.broadcast_to(mask, x.shape)
+    places = jnp.flatnonzero(mask, size=math.prod(shape), fill_value=x.size)
+    return x.ravel().at[places].get(mode="fill", fill_value=0).reshape(shape)
+
+
 def _slice_scatter(x: Array, part: Array, axis: int, *span: Any) -> Array:
     start, steps = [0] * x.ndim, [1] * x.ndim
     start[axis], _, steps[axis] = slice(*span).indices(x.shape[axis])
@@ -151,6 +175,13 @@ def _sort(x: Array, axis: int, descending: bool) -> tuple[Array, Array]:
     return jnp.take_along_axis(x, order, axis), order
 
 
+def _median(x: Array, axis: int, keep: bool) -> list[Array]:
+    """The lower of two middle values. NaN sorts last, and wins."""
+    place = jnp.where(jnp.isnan(x).any(axis, keepdims=True), -1, (x.shape[axis] - 1) // 2)
+    both = [jnp.take_along_axis(part, place, axis) for part in _sort(x, axis, False)]
+    return both if keep else [part.squeeze(axis) for part in both]
+
+
 def _top(x: Array, count: int, axis: int, largest: bool, _: bool) -> list[Array]:
     return [part[_along(x, axis, slice(count))] for part in _sort(x, axis, largest)]
 
@@ -159,13 +190,19 @@ def _search(edges: Array, x: Any, _: bool, right: bool, side: str | None, order:
     if order is not None:
         raise NotImplementedError("a 'sorter'")
     edges, x = edges if edges.ndim == 1 else edges[..., None, :], jnp.expand_dims(x, -1)
-    return jnp.sum(edges <= x if right or side == "right" else edges < x, -1)
+    return jnp.sum(~(edges > x if right or side == "right" else edges >= x), -1)
 
 
 def _solve_triangular(a: Array, b: Array, upper: bool, left: bool, unit: bool) -> Array:
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     return lax.linalg.triangular_solve(a, b, left_side=left, lower=not upper, unit_diagonal=unit)
+
+
+def _cholesky_solve(x: Array, factor: Array, upper: bool) -> Array:
+    lower = factor.mT if upper else factor
+    halfway = _solve_triangular(lower, x, False, True, False)
+    return _solve_triangular(lower.mT, halfway, True, True, False)
 
 
 def _cholesky(x: Array, upper: bool, _: bool) -> tuple[Array, Array]:
@@ -190,9 +227,9 @@ def _one_hot(index: Array, classes: int) -> Array:
 
 _AS_IN_NUMPY = (
     "acos asin atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil cos cosh "
-    "cumprod cumsum dot exp exp2 expm1 flip floor floor_divide fmod isfinite isinf isnan "
-    "log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor matmul "
-    "maximum minimum moveaxis reciprocal remainder reshape sign sin sinh sqrt square stack tan "
+    "cumprod cumsum dot exp exp2 expm1 flip floor floor_divide fmax fmin fmod isfinite "
+    "isinf isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor "
+    "matmul maximum minimum moveaxis reciprocal remainder reshape sin sinh sqrt square stack tan "
     "tanh tile tril triu trunc where"
 )
 
@@ -204,21 +241,24 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "__or__": jnp.bitwise_or,
     "abs": lambda x: x * jnp.sign(x),
     "add": lambda x, y, alpha=1: x + _scaled(y, alpha),
-    "addmm": lambda bias, x, y, beta, alpha: _scaled(bias, beta) + _scaled(x @ y, alpha),
+    "addmm": _add_product,
     "bmm": jnp.matmul,
     "clamp": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
     "clamp_min": _clamp,
     "clip": _clamp,
     "digamma": lax.digamma,
+    "cholesky_solve": _cholesky_solve,
     "div": _divide,
     "einsum": lambda equation, operands, _: jnp.einsum(equation, *operands),
     "erf": lax.erf,
     "erfc": lax.erfc,
     "erfinv": lax.erf_inv,
     "lgamma": lax.lgamma,
+    "_linalg_eigh": lambda x, half, _: tuple(jnp.linalg.eigh(x, half, symmetrize_input=False)),
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,
+    "logit": lambda x, eps: jax.scipy.special.logit(x if eps is None else _clamp(x, eps, 1 - eps)),
     "max.other": jnp.maximum,
     "min.other": jnp.minimum,
     "mm": jnp.matmul,
@@ -226,6 +266,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "round": lambda x, decimals=0: jnp.round(x, decimals),
     "rsqrt": lax.rsqrt,
     "rsub": lambda x, y, alpha: y - _scaled(x, alpha),
+    "sign": lambda x: jnp.where(jnp.isnan(x), 0, jnp.sign(x)),
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
     "truediv": operator.truediv,
 }
@@ -284,6 +325,8 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     "logsumexp": _reduction(jax.nn.logsumexp),
     "max.default": jnp.max,
     "max.dim": partial(_extreme, jnp.argmax),
+    "median.default": lambda x: _median(x.ravel(), 0, False)[0],
+    "median.dim": _median,
     "min.default": jnp.min,
     "min.dim": partial(_extreme, jnp.argmin),
     "std.correction": lambda *arguments: _root(_variance(*arguments), 2),
@@ -327,6 +370,7 @@ INDEXING: dict[str, Callable[..., Any]] = {
     "index_select": lambda x, axis, index: jnp.take(x, index.reshape(-1), axis),
     "masked_fill": lambda x, mask, value: jnp.where(mask, jnp.asarray(value, x.dtype), x),
     "masked_scatter": _masked_scatter,
+    "masked_scatter_backward": _masked_values,
     "nonzero_static": lambda x, count, fill: jnp.argwhere(x, size=count, fill_value=fill),
     "one_hot": _one_hot,
     "read_view": strided.read_view,
@@ -351,7 +395,7 @@ CREATION: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("_local_scalar_dense", "item"), lambda x: lax.stop_gradient(x).reshape(())),
     **dict.fromkeys(("empty", "zeros"), jnp.zeros),
     "arange": jnp.arange,
-    "astype": lambda x, dtype: jnp.asarray(x, jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))),
+    "astype": _astype,
     "copy": lambda x, source: jnp.broadcast_to(source, x.shape).astype(x.dtype),
     "detach": lax.stop_gradient,
     "fill": lambda x, value: jnp.full(x.shape, value, x.dtype),

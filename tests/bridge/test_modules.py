@@ -387,7 +387,7 @@ def counting():
         (modules.NoisyLinear(3, 3), r"'1' \(NoisyLinear\) is in training mode"),
         (nn.LazyLinear(3), r"'1' \(LazyLinear\) has no weights yet"),
         (Lambda(lambda m, x: x if x.sum() > 0 else -x), r"'1' \(Lambda\).*control flow"),
-        (Lambda(lambda m, x: x.lgamma()), r"'1' \(Lambda\) calls 'aten.lgamma"),
+        (Lambda(lambda m, x: x.i0()), r"'1' \(Lambda\) calls 'aten.i0"),
         (Lambda(lambda m, x: x + torch.randn_like(x)), r"'1' \(Lambda\) calls .*draws random"),
         (Lambda(lambda m, x: x - x.mean(0)), "mix the samples"),
         (Lambda(lambda m, x: x if x.shape[0] < 99 else -x), "for every batch size"),

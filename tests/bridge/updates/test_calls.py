@@ -6,7 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorClass, TensorDict
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchrl.envs import ExplorationType, exploration_type, set_exploration_type
@@ -82,6 +82,53 @@ def test_what_it_writes_into_its_batch_is_there_afterwards():
             update(batch)
             results.append((whole.to_dict(), batch.to_dict()))
         return results
+
+    compare(script)
+
+
+def test_views_and_identities_are_as_in_torch():
+    def script(jit):
+        known, results = torch.ones(2, 3), []
+
+        @jit
+        def function(x, y):
+            x.reshape(-1).sub_(1)  # A view only if `x` is contiguous.
+            new = y * (1 + (x is y) + 2 * (y is known))
+            return x[0], new, new[1]
+
+        for step in range(16):
+            x = torch.randn(3, 2).T if step % 4 == 1 else torch.randn(2, 3)
+            y = [torch.randn(3).expand(2, 3), known, x, torch.randn(2, 6)[:, ::2]][step % 4]
+            row, new, last = function(x, y)
+            row.zero_()
+            last.neg_()
+            results.append((x, new))
+        return results
+
+    compare(script, replays=10)
+
+
+def test_a_tensorclass_comes_in_and_goes_out():
+    class Batch(TensorClass):
+        x: torch.Tensor
+
+    def script(jit):
+        double = jit(lambda batch: Batch(x=2 * batch.x, batch_size=batch.batch_size))
+        results = [double(Batch(x=torch.randn(3), batch_size=[3])) for _ in range(6)]
+        assert all(type(x) is Batch and x.batch_size == (3,) for x in results)
+        return [batch.x for batch in results]
+
+    compare(script)
+
+
+def test_nan_that_comes_later_spreads_as_in_torch():
+    def script(jit):
+        @jit
+        def function(x, mask):
+            return x * mask, x.sign(), mask.float().clamp(min=x), x.long(), x.median()
+
+        mask = torch.tensor([True, False])
+        return [function(torch.tensor([1.0, x]), mask) for x in [2, 3, 4, 5, torch.nan]]
 
     compare(script)
 
@@ -180,6 +227,9 @@ def test_draws_are_those_of_eager_torch_with_the_same_seed(name):
         (lambda i: nn.functional.embedding(i, torch.ones(3, 2)), -1, IndexError),
         (lambda i: nn.functional.one_hot(i, 3), 3, RuntimeError),
         (lambda i: torch.distributions.Normal(0.0, i.float(), True).mean * 1, -1, ValueError),
+        (lambda i: torch.zeros(3).index_add(0, i, torch.ones(1)), -1, (IndexError, RuntimeError)),
+        (lambda i: 5 // i, 0, RuntimeError),
+        (lambda i: nn.functional.binary_cross_entropy(i / 2, torch.ones(1)), 3, RuntimeError),
         (lambda i: torch.multinomial(i.float(), 1), -1, RuntimeError),
     ],
 )
@@ -257,7 +307,7 @@ def test_refusals():
     with pytest.raises(ValueError, match=r"`args\[0\]` keeps changing its shape"):
         repeat(lambda x: None, lambda step: [torch.ones(step + 1)])
     with pytest.raises(ValueError, match="memory that an argument shares"):
-        repeat(lambda x, y: x.add_(1) + y, lambda _: [torch.ones(3)] * 2)
+        repeat(lambda x, y: x.add_(1) + y, lambda _: [x := torch.ones(3), x[:]])
     net = nn.Linear(3, 1)
     with pytest.raises(ValueError, match="gradient into a tensor that was computed outside"):
         repeat(lambda y: y.sum().backward(), lambda _: [net(torch.ones(3))])

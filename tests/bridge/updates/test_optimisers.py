@@ -125,6 +125,24 @@ def test_a_rate_that_is_a_tensor():
     compare(script, programs=1)
 
 
+def test_weights_in_bfloat16():
+    def script(jit):
+        net = nn.Linear(3, 2, dtype=torch.bfloat16)
+        adam = optim.Adam(net.parameters(), 0.05)
+
+        @jit
+        def update(x):
+            net(x).square().mean().backward()
+            adam.step()
+            adam.zero_grad()
+
+        for _ in range(6):
+            update(torch.randn(4, 3, dtype=torch.bfloat16))
+        return net.state_dict()
+
+    compare(script, programs=1, tolerance=2**-5)  # Four units of bfloat16's last place.
+
+
 def test_checkpoints_load_between_calls():
     def script(jit):
         net, optimiser, update = learner(lambda weights: optim.Adam(weights, 0.05))

@@ -1,6 +1,10 @@
 """State in Python behaves as in eager torch, or is refused by its name or its line."""
 
+import array
 import collections
+import contextlib
+import contextvars
+import copy
 import dataclasses
 import itertools
 import math
@@ -12,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 
 import bridge
 from tests.bridge.updates.twins import assert_same, compare
@@ -74,6 +79,15 @@ def in_computed_name():
     return lambda: getattr(holder, f"{start}le"), lambda value: vars(holder).update(scale=value)
 
 
+def in_import():
+    def read():
+        from tests.bridge.updates.test_python_state import SCALE
+
+        return SCALE
+
+    return read, lambda value: globals().update(SCALE=value)
+
+
 PLACES = {
     "closure": in_closure,
     "global": lambda: (lambda: SCALE, lambda value: globals().update(SCALE=value)),
@@ -81,6 +95,7 @@ PLACES = {
     "list": lambda: in_item([0], 0),
     "object": lambda: in_attribute(Settings()),
     "class": in_class,
+    "import": in_import,
     "slots": lambda: in_attribute(Slotted()),
     "dataclass": lambda: in_attribute(Config()),
     "torch module": lambda: in_attribute(nn.Identity()),
@@ -103,6 +118,71 @@ def test_a_value_that_the_script_changes_is_followed(place, kind):
         return losses, net.state_dict()
 
     compare(script, replays=9, programs=1 if kind is torch.tensor else 2)
+
+
+def test_state_in_unusual_places():
+    def script(jit):
+        class Child(Settings):
+            pass
+
+        Settings.scale, variable = 1.0, contextvars.ContextVar("scale", default=1)
+        order, packed, identity = {"a": 1, "b": 2}, array.array("f", [1]), nn.Identity()
+
+        @jit
+        def function(x, extra=1):
+            ranked = sum(rank * value for rank, value in enumerate(order.values()))
+            return identity(x) * Child().scale * variable.get() * packed[0] * extra * ranked
+
+        results = []
+        with contextlib.ExitStack() as stack:
+            changes = [
+                list,
+                lambda: setattr(Child, "scale", 2.0),
+                lambda: variable.set(3),
+                lambda: order.update(a=order.pop("a")),
+                lambda: packed.__setitem__(0, 5),
+                lambda: setattr(getattr(function, "__wrapped__", function), "__defaults__", (7,)),
+                lambda: stack.enter_context(register_module_forward_hook(lambda _, x, y: -y)),
+            ]
+            for change in changes:
+                change()
+                results += [function(torch.ones(1)) for _ in range(4)]
+        return results
+
+    assert len({float(x) for x in compare(script, replays=14)}) == 7
+
+
+def test_numbers_act_as_python_s_own():
+    def script(jit):
+        @jit
+        def function(x, step):
+            try:
+                ratio = 1 / x.sum().item() + 1 / (step - 6)
+            except ZeroDivisionError:
+                ratio = 7.0
+            scale = np.interp(step, [0, 8], [1, 0]) + np.sqrt(x.square().sum().item())
+            return x * scale * (2 if type(step) is int else 3), ratio
+
+        return [function(torch.ones(2) * (step != 9), step) for step in range(12)]
+
+    compare(script, replays=7)
+
+
+def test_a_deep_copy_trains_the_copy():
+    class Trainer:
+        def __init__(self):
+            self.total, self.add = torch.zeros(()), bridge.jit(self._add)
+
+        def _add(self, x):
+            self.total += x
+
+    first = Trainer()
+    for _ in range(4):
+        first.add(1)
+    second = copy.deepcopy(first)
+    for _ in range(4):
+        second.add(2)
+    assert (first.total, second.total) == (4, 12)
 
 
 def test_counters_and_averages_that_the_function_keeps():
