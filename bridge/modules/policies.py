@@ -104,7 +104,9 @@ class _Writer:
                 outputs = self._run(equation.params["branches"][platforms.index(None)], inputs[1:])
             elif equation.primitive.multiple_results:
                 parts = self._write(equation, inputs)
-                outputs = [parts[i] for i in range(len(equation.outvars))]
+                outputs = [
+                    None if parts is None else parts[i] for i in range(len(equation.outvars))
+                ]
             else:
                 outputs = [self._write(equation, inputs)]
             values |= zip(equation.outvars, outputs, strict=True)
