@@ -39,7 +39,7 @@ class Expected(NamedTuple):
 def run_on(executable: Executable, inputs: Sequence[Tensor]) -> tuple[list[float], list[Tensor]]:
     """The scalars and each output, with nothing written to torch's state."""
     scalars, bundles = executable([shared(x.to(executable.device, copy=True)) for x in inputs])
-    outputs = {}
+    outputs: dict[int, Tensor] = {}
     for indices, bundle in zip(executable.bundles, bundles, strict=True):
         sizes = [executable.outputs[index].size for index in indices]
         outputs |= dict(zip(indices, bundle.cpu().split(sizes), strict=True))

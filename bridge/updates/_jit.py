@@ -3,7 +3,7 @@
 import contextvars
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
@@ -85,6 +85,7 @@ class _Jitted:
         self._watcher = Watcher()
         self._changing: dict[Any, Slot] = {}
         self._last_inputs: dict[str, Structure] = {}
+        self._state: State
         self._forget()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -104,7 +105,8 @@ class _Jitted:
         before = [slot.read(slot.owner, slot.key) for slot in variables]
         values, inputs = before.copy(), list[Any]()
         key = flatten((args, kwargs, values), inputs), self._modes(), self._state.repeats(inputs)
-        unmet, programs = None, self._programs.get(key, [])
+        programs = self._programs.get(key, [])
+        unmet: Any = None
         for program in programs:
             if type(answer := program(inputs)) is tuple:
                 for slot, old, new in zip(variables, before, values, strict=True):
@@ -166,7 +168,12 @@ class _Jitted:
                 self._keep(recording, call)
             except NotReplayableError as error:
                 failure = str(error)
-        held = (self._roots, self._executables, self._failures, *self._programs.values())
+        held: tuple[Sized, ...] = (
+            self._roots,
+            self._executables,
+            self._failures,
+            *self._programs.values(),
+        )
         if max(map(len, held)) > _MOST_KEPT:
             self._forget()
         return result, failure

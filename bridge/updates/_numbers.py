@@ -243,7 +243,7 @@ def _is_number(x: Any) -> bool:
 
 def _is_small_integer(x: Any) -> bool:
     """Whether a float64 holds it exactly."""
-    return isinstance(x, int | np.integer) and abs(x) <= 2**53
+    return isinstance(x, int | np.integer) and abs(int(x)) <= 2**53
 
 
 def _binary(function: Callable[..., Any], reflected: bool, is_branch: bool) -> Callable[..., Any]:

@@ -128,7 +128,8 @@ class Recorder(TorchDispatchMode):
         if name == "nonzero":
             return lambda result: self._nonzero(given["self"], result)
         if torch.Tag.nondeterministic_seeded in operation.tags:
-            return self._lacks(operation)
+            self._lacks(operation)
+            return None
         for node in validity(name, given, self.memory):
             self.require(Node("all", (node,)), True)
         if key := key_of(operation):
@@ -176,7 +177,8 @@ class Recorder(TorchDispatchMode):
         """Record torch's definition of the operation in simpler ones, run on copies."""
         simpler = decomposition_table.get(operation) or getattr(operation, "impl_aten", None)
         if simpler is None or operation in self._decomposing:
-            return self._lacks(operation)
+            self._lacks(operation)
+            return None
         formal = operation._schema.arguments
         self._decomposing.append(operation)
         try:
@@ -186,7 +188,8 @@ class Recorder(TorchDispatchMode):
                 keywords = {x.name: given[x.name] for x in formal if x.kwarg_only}
                 twin = simpler(*(given[x.name] for x in formal if not x.kwarg_only), **keywords)
         except Exception:  # The operation itself runs next, and raises what the user should see.
-            return self._lacks(operation)
+            self._lacks(operation)
+            return None
         finally:
             self._decomposing.pop()
 

@@ -185,7 +185,7 @@ class Recording:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             for library in (torch.backends.mkldnn, torch.backends.cudnn):
                 stack.callback(setattr, library, "enabled", library.enabled)
-                library.enabled = False
+                library.enabled = False  # type: ignore[attr-defined]
             state = self._state
             stack.enter_context(
                 steps_on_tape(state.found.schedulers, state.variables, self._numbers)

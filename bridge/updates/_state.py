@@ -34,7 +34,9 @@ class State:
         groups = collections.defaultdict(list)
         for slot, value in found.fixed.values():
             groups[slot.read].append((slot.owner, slot.key, value))
-        self._groups = [(read, *zip(*rows, strict=True)) for read, rows in groups.items()]
+        self._groups: list[Any] = [
+            (read, *zip(*rows, strict=True)) for read, rows in groups.items()
+        ]
         self._containers = [container for _, container, _ in found.containers]
         self._lengths = [*map(len, self._containers)]
         self._keys = [keys() for *_, keys in found.containers]

@@ -107,7 +107,7 @@ def build(structure: Structure, leaves: Iterator[Any], inputs: Any = ()) -> Any:
     _, kind, details, keys, structures = structure
     values = [build(part, leaves, inputs) for part in structures]
     if keys is None:
-        return getattr(kind, "_make", kind)(values)
+        return kind._make(values) if hasattr(kind, "_make") else kind(values)
     items = dict(zip(keys, values, strict=True))
     if kind is TensorDict:
         batch_size, device, names, lock = details

@@ -100,7 +100,8 @@ class Walk:
         self.containers: list[tuple[str, Any, Callable[[], Any]]] = []
         self.summaries: list[tuple[str, Callable[[], Any]]] = []
         self.tensors: list[tuple[str, Tensor]] = []
-        self.generators = {"NumPy's global generator": _state_of(np.random.get_bit_generator())}
+        self.generators = dict[str, Callable[[], Any]]()
+        self.generators["NumPy's global generator"] = np.random.get_state
         self.schedulers: list[LRScheduler] = []
         self.obstacle: str | None = None
         self.reached: dict[int, Any] = {}
@@ -151,7 +152,7 @@ class Walk:
                 if not is_library(value.__name__):
                     self._enter_attributes(name, value)
             case np.random.Generator():
-                self.generators[f"`{name}`"] = _state_of(value.bit_generator)
+                self.generators[f"`{name}`"] = lambda: value.bit_generator.state
             case np.random.RandomState():
                 self.generators[f"`{name}`"] = value.get_state
             case np.ndarray() if value.nbytes > _MOST_ARRAY_BYTES or value.dtype.hasobject:
@@ -297,10 +298,6 @@ def _item_name(name: str, key: Any) -> str:
 
 def _class_attribute(owner: type, key: str) -> Any:
     return vars(owner).get(key)
-
-
-def _state_of(bit_generator: Any) -> Callable[[], Any]:
-    return lambda: bit_generator.state
 
 
 def _holds_only_numbers(value: Any) -> bool:

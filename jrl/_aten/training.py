@@ -30,8 +30,9 @@ def convolution(x: Array, weight: Array, bias: Array | None, *options: Any) -> A
 def convolution_backward(
     grad: Array, x: Array, weight: Array, _: Sizes | None, *options: Any
 ) -> tuple[Array, Array, Array]:
-    _, pull = jax.vjp(lambda x, weight: convolution(x, weight, None, *options[:-1]), x, weight)
-    return *pull(grad), grad.sum((0, *range(2, grad.ndim)))
+    pull = jax.vjp(lambda x, weight: convolution(x, weight, None, *options[:-1]), x, weight)[1]
+    of_x, of_weight = pull(grad)
+    return of_x, of_weight, grad.sum((0, *range(2, grad.ndim)))
 
 
 def max_pool_with_indices(
