@@ -1,11 +1,11 @@
 """Running agents: training loops, evaluation, checkpoints and saved policies."""
 
-from jrl.training._complete import agent_policy
 from jrl.training._evaluate import Episodes, evaluate
 from jrl.training._evaluation import Evaluation
 from jrl.training._fit import fit
-from jrl.training._policy_file import load_policy
+from jrl.training._policy import agent_policy
 from jrl.training._run import Run, RunState
+from jrl.training._store.policy_file import load_policy
 from jrl.training._train import train
 from jrl.training._trainer import STOP
 

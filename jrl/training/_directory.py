@@ -14,8 +14,8 @@ from jrl._common.files import publish
 from jrl.collectors import Policy
 from jrl.training import _arrays, _checkpoints, _mesh, _settings
 from jrl.training._checkpoints import Checkpoint
-from jrl.training._policy_file import BEST_POLICY_FILE, POLICY_FILE, save_policy
 from jrl.training._run import RunState
+from jrl.training._store.policy_file import BEST_POLICY_FILE, POLICY_FILE, save_policy
 
 Row: TypeAlias = dict[str, float]
 

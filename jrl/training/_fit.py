@@ -11,8 +11,8 @@ from jrl._common.flat import Flat
 from jrl.agents import Agent
 from jrl.specs import Spec
 from jrl.training import _programs
-from jrl.training._complete import final_policy
 from jrl.training._plan import PRIOR_FRACTION, make_plan
+from jrl.training._policy import final_policy
 from jrl.training._run import Run
 from jrl.training._runner import LAP
 

@@ -15,11 +15,11 @@ import numpy as np
 from jrl._common.flat import Flat
 from jrl.collectors import Policy
 from jrl.training import _arrays, _evaluation, _mesh, _restore
-from jrl.training._complete import final_policy
 from jrl.training._directory import Directory, Row, with_nan, without_nan
 from jrl.training._earlier import Earlier
 from jrl.training._evaluation import Evaluation
 from jrl.training._plan import Plan
+from jrl.training._policy import final_policy
 from jrl.training._progress import Progress
 from jrl.training._run import Run, RunState
 from jrl.training._runner import Runner

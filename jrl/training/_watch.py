@@ -10,8 +10,8 @@ from jrl import collectors
 from jrl._common.flat import Flat
 from jrl.batch import Batch
 from jrl.specs import Discrete
-from jrl.training._complete import final_policy
 from jrl.training._plan import Plan
+from jrl.training._policy import final_policy
 from jrl.training._run import RunState
 
 

@@ -19,8 +19,8 @@ from jrl._common.moments import Moments
 from jrl.collectors import Policy
 from jrl.training import _fingerprints, _format_1, _kept
 from jrl.training._arrays import bits_of, is_key, named_leaves
-from jrl.training._complete import CompletePolicy
 from jrl.training._json import CUSTOM, spec_from_json
+from jrl.training._policy import CompletePolicy
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.npz", "best_policy.npz"
 FORMAT_VERSION = 2
