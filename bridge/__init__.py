@@ -34,38 +34,38 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from bridge.conversion import to_jax, to_torch
-    from bridge.datasets import TorchDataset
+    from bridge.data._conversion import to_jax, to_torch
+    from bridge.data._datasets import TorchDataset
+    from bridge.data._loaders import data_loader
+    from bridge.data._prefetch import prefetch
+    from bridge.data._replay import from_replay_buffer, to_replay_buffer
     from bridge.envs import from_torchrl, to_torchrl
+    from bridge.envs._policy import TorchPolicy
     from bridge.estimators import GAE, TDLambdaEstimator
     from bridge.functions import torch_function
-    from bridge.loaders import data_loader
-    from bridge.modules.losses import from_loss
-    from bridge.modules.networks import from_module
-    from bridge.modules.policies import to_module
-    from bridge.policies import TorchPolicy
-    from bridge.replay import from_replay_buffer, to_replay_buffer
-    from bridge.sources import prefetch
+    from bridge.losses._from_loss import from_loss
+    from bridge.modules._from_module import from_module
+    from bridge.modules._to_module import to_module
     from bridge.updates import jit
-    from bridge.weights import weights_to_jax, weights_to_torch
+    from bridge.weights._copy import weights_to_jax, weights_to_torch
 else:
     _HOMES = {
-        ".conversion": ("to_jax", "to_torch"),
-        ".datasets": ("TorchDataset",),
+        ".data._conversion": ("to_jax", "to_torch"),
+        ".data._datasets": ("TorchDataset",),
+        ".data._loaders": ("data_loader",),
+        ".data._prefetch": ("prefetch",),
+        ".data._replay": ("from_replay_buffer", "to_replay_buffer"),
         ".envs": ("from_torchrl", "to_torchrl"),
+        ".envs._policy": ("TorchPolicy",),
         ".estimators": ("GAE", "TDLambdaEstimator"),
         ".functions": ("torch_function",),
-        ".loaders": ("data_loader",),
-        ".modules.losses": ("from_loss",),
-        ".modules.networks": ("from_module",),
-        ".modules.policies": ("to_module",),
-        ".policies": ("TorchPolicy",),
-        ".replay": ("from_replay_buffer", "to_replay_buffer"),
-        ".sources": ("prefetch",),
+        ".losses._from_loss": ("from_loss",),
+        ".modules._from_module": ("from_module",),
+        ".modules._to_module": ("to_module",),
         ".updates": ("jit",),
-        ".weights": ("weights_to_jax", "weights_to_torch"),
+        ".weights._copy": ("weights_to_jax", "weights_to_torch"),
     }
-    _NEED_TORCHRL = (".envs", ".estimators", ".modules.losses", ".policies", ".replay")
+    _NEED_TORCHRL = (".data._replay", ".envs", ".envs._policy", ".estimators", ".losses._from_loss")
     _load = lazy_attributes(
         __name__, {name: f"{home}:{name}" for home, names in _HOMES.items() for name in names}
     )

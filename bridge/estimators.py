@@ -16,7 +16,7 @@ import torch
 from tensordict.nn import dispatch
 from torchrl.objectives.value import advantages
 
-from bridge._memory import as_numpy
+from bridge.data._memory import as_numpy
 from bridge.functions import torch_function
 from jrl import estimators
 

@@ -12,11 +12,11 @@ import torch
 from tensordict import is_tensor_collection
 from torch.autograd.function import once_differentiable
 
-from bridge import _devices
-from bridge._exports import Exporter
-from bridge._imports import borrow, for_jax
-from bridge._unpack import Unpacker, map_leaves
-from bridge.conversion import to_torch
+from bridge.data import _devices
+from bridge.data._conversion import to_torch
+from bridge.data._exports import Exporter
+from bridge.data._imports import borrow, for_jax
+from bridge.data._unpack import Unpacker, map_leaves
 from jrl._common.threads import inherited_settings
 from jrl.batch import key_name
 

@@ -11,7 +11,7 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDict
 from torchrl import data
 
-from bridge._memory import as_numpy
+from bridge.data._memory import as_numpy
 from jrl import specs
 from jrl.batch import Shape
 from jrl.envs.adapters import Key, cast

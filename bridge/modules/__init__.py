@@ -1,1 +1,1 @@
-"""torch modules and TorchRL's losses as pure JAX."""
+"""torch modules as pure JAX, and policies as torch modules."""

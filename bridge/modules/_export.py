@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from bridge._schemas import STORAGE, bind, operation_key
-from bridge.conversion import to_jax
+from bridge.data._conversion import to_jax
+from bridge.modules._schemas import STORAGE, bind, operation_key
 from jrl._aten.graph import Constant, Graph, Step, Value, Weight
 from jrl._aten.operations import OPERATIONS
 

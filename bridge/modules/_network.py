@@ -15,8 +15,8 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from bridge._buffers import CONVERTED
-from bridge.conversion import to_jax
+from bridge.data._conversion import to_jax
+from bridge.modules._buffers import CONVERTED
 from bridge.modules._distributions import taken_apart
 from bridge.modules._export import describe, named_tensors, record
 from jrl._aten.networks import Frozen, Input, Path, Program, TorchNetwork

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 
-from bridge._memory import ALIGNMENT
+from bridge.data._memory import ALIGNMENT
 from jrl._aten.graph import Graph
 
 # An output of this many values comes alone, since joining it with others would copy it once more.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._memory import as_numpy
+from bridge.data._memory import as_numpy
 from bridge.updates._graph import Node, NotReplayableError, current_line
 from jrl._aten.graph import Constant
 

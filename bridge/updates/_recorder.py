@@ -10,7 +10,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bridge._schemas import STORAGE, bind
+from bridge.modules._schemas import STORAGE, bind
 from bridge.updates._graph import Node, NotReplayableError, current_line
 from bridge.updates._memory import Memory, cast, storage_id, view_of_flat, whole
 from bridge.updates._numbers import Condition, Numbers, replace_numbers, value_of

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bridge._schemas import operation_key
+from bridge.modules._schemas import operation_key
 from bridge.updates._graph import Node, current_line
 from bridge.updates._memory import Memory, cast
 from bridge.updates._numbers import Number, Numbers, value_of

@@ -16,8 +16,8 @@ from torchrl.modules import MLP
 from torchrl.objectives import value as torchrl_value
 
 import bridge
-from bridge._exports import Exporter
-from bridge._imports import import_all
+from bridge.data._exports import Exporter
+from bridge.data._imports import import_all
 from experiments.benchmarks.harness import Contender, Report, main, with_torch_threads
 
 MIB = 2**20

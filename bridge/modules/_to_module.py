@@ -1,0 +1,155 @@
+"""A trained policy as a plain torch module."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from torch import fx, nn
+
+from bridge.data._conversion import to_jax, to_torch
+from bridge.modules._network import agree, varied
+from bridge.modules._primitives import RULES, TRACED_BATCH, lined_up, sizes, torch_dtype
+from jrl._common.flat import Flat
+from jrl.batch import key_name
+from jrl.collectors import Policy
+
+_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "jit": "jaxpr"}
+
+
+def to_module(policy: Policy, example_observation: Any) -> nn.Module:
+    """Rewrite a deterministic policy in torch's operations, with its normaliser and its bounds.
+
+    The module maps observations with any batch axes to actions, and needs neither JAX nor jrl. Its
+    weights are buffers. It is compared with the policy on the example before it is returned.
+
+    Args:
+        policy: Such as `run.policy`, or what `jrl.training.load_policy` gives.
+        example_observation: A batch of raw observations: a tensor or an array, or a dict of them.
+
+    Raises:
+        ValueError: The policy draws random numbers, has memory, or uses an unknown operation.
+
+    Examples:
+        >>> import torch
+        >>> module = to_module(lambda x, key: (x[:, 0] > x[:, 1]).astype(int), torch.ones(1, 2))
+        >>> module(torch.tensor([[3.0, 1.0], [1.0, 3.0]]))
+        tensor([1, 0])
+    """
+    rows = jax.tree.map(lambda x: varied(to_torch(x)), to_jax(example_observation))
+    observation, flat = to_jax(rows), Flat.of(policy)
+
+    def act(weights: list[Any], observation: Any) -> Any:
+        return Flat(weights, flat.structure)(observation, jax.random.key(0))
+
+    any_batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((TRACED_BATCH, *x.shape[1:]), x.dtype), observation
+    )
+    program, result = jax.make_jaxpr(act, return_shape=True)(flat.leaves, any_batch)
+    if isinstance(result, Mapping) and "next" in result:
+        raise ValueError("the policy has memory, which a module of the observation alone lacks")
+    paths = {id(leaf): key_name(path) for path, leaf in jax.tree.leaves_with_path(policy)}
+    weights = [(paths.get(id(leaf), "weight"), leaf) for leaf in flat.leaves]
+    module = _Writer(observation).module(program, weights, result)
+
+    with jax.default_matmul_precision("highest"):
+        expected = jax.jit(act)(flat.leaves, observation)
+    if not jax.tree.all(jax.tree.map(agree, to_jax(module(rows)), expected)):
+        raise ValueError("the policy gives other actions in torch than in JAX on the example")
+    return module
+
+
+class _Writer:
+    """Writes the equations of a jaxpr into a `torch.fx` graph."""
+
+    def __init__(self, observation: Any) -> None:
+        self.graph, self.root = fx.Graph(), nn.Module()
+        self.tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        argument: Any = fx.Proxy(self.graph.placeholder("observation"), self.tracer)
+        self.inputs = []
+        for path, example in jax.tree.leaves_with_path(observation):
+            x: Any = functools.reduce(lambda tree, key: tree[key.key], path, argument)
+            self.batch_shape = x.shape[: x.dim() - (example.ndim - 1)]
+            self.inputs.append(x.reshape((-1, *example.shape[1:])).to(torch_dtype(example)))
+        self.batch = self.inputs[0].size(0)
+
+    def module(self, program: Any, weights: Sequence[tuple[str, Any]], result: Any) -> nn.Module:
+        operands = [self._buffer(array, name) for name, array in weights]
+        outputs = self._run(program, [*operands, *self.inputs])
+        likes, structure = jax.tree.flatten(result)
+        nodes = [
+            output.reshape(self.batch_shape + like.shape[1:]).node
+            for output, like in zip(outputs, likes, strict=True)
+        ]
+        self.graph.output(jax.tree.unflatten(structure, nodes))
+        return fx.GraphModule(self.root, self.graph, "Policy")
+
+    def _run(self, program: Any, operands: Sequence[Any]) -> list[Any]:
+        jaxpr = program.jaxpr
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        values = dict(zip(variables, [*map(self._buffer, program.consts), *operands], strict=True))
+
+        def read(x: Any) -> Any:
+            is_literal = isinstance(x, core.Literal)
+            return self._buffer(np.asarray(x.val, x.aval.dtype)) if is_literal else values[x]
+
+        for equation in _used(jaxpr):
+            inputs = [*map(read, equation.invars)]
+            if name := _CALLS.get(equation.primitive.name):
+                outputs = self._run(equation.params[name], inputs)
+            elif platforms := equation.params.get("branches_platforms"):
+                outputs = self._run(equation.params["branches"][platforms.index(None)], inputs[1:])
+            elif equation.primitive.multiple_results:
+                parts = self._write(equation, inputs)
+                outputs = [
+                    None if parts is None else parts[i] for i in range(len(equation.outvars))
+                ]
+            else:
+                outputs = [self._write(equation, inputs)]
+            values |= zip(equation.outvars, outputs, strict=True)
+        return [*map(read, jaxpr.outvars)]
+
+    def _write(self, equation: Any, operands: Sequence[Any]) -> Any:
+        name = equation.primitive.name
+        if name.startswith("random_"):  # None stands for a key or its bits, which may go unused.
+            return None
+        if any(x is None for x in operands):
+            raise ValueError("the policy draws random numbers. Pass one that acts without its key.")
+        if name == "platform_index":  # `_run` takes the default branch.
+            return self.batch
+        if name == "iota":
+            axis, shape = equation.params["dimension"], equation.params["shape"]
+            steps = np.arange(shape[axis], dtype=equation.params["dtype"])
+            steps = steps.reshape(-1, *[1] * (len(shape) - axis - 1))
+            return self._buffer(steps).expand(sizes(shape, self.batch))
+        if name == "reshape":
+            return operands[0].reshape(sizes(equation.params["new_sizes"], self.batch))
+        if name == "broadcast_in_dim":
+            shape = sizes(equation.params["shape"], self.batch)
+            return lined_up(equation, operands[0]).expand(shape)
+        if name not in RULES:
+            raise ValueError(f"the policy uses JAX's '{name}', which has no counterpart here")
+        return RULES[name](equation, *operands)
+
+    def _buffer(self, array: Any, name: str = "constant") -> Any:
+        name = re.sub(r"\W", "_", re.sub(r"^(policy\.|0\.)+|\.value$", "", name))
+        if hasattr(self.root, name) or not name.isidentifier():
+            name = f"{name or 'weight'}_{len(self.root._buffers)}"
+        array = jax.numpy.asarray(array)
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            return None
+        self.root.register_buffer(name, to_torch(array, device="cpu").to(torch_dtype(array)))
+        return fx.Proxy(self.graph.get_attr(name), self.tracer)
+
+
+def _used(jaxpr: Any) -> list[Any]:
+    """The equations that the results depend on, which those on an unused key are not."""
+    needed, equations = set(map(id, jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        if needed.intersection(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+            equations.append(equation)
+    return equations[::-1]

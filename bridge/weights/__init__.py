@@ -1,0 +1,1 @@
+"""Copying weights between torch modules and JAX networks."""
