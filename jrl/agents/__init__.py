@@ -6,31 +6,31 @@ recompile and `vmap` sweeps over them. Hand it to `jrl.train`, or write your own
 """
 
 from jrl.agents import policies
-from jrl.agents._a2c import A2C
-from jrl.agents._agent import Agent
-from jrl.agents._bc import BC, FlowBC
-from jrl.agents._cql import CQL
-from jrl.agents._crossq import CrossQ
-from jrl.agents._ddpg import DDPG
-from jrl.agents._dqn import DQN
-from jrl.agents._droq import DroQ
-from jrl.agents._fql import FQL
-from jrl.agents._iql import IQL
-from jrl.agents._mappo import IPPO, MAPPO
-from jrl.agents._off_policy import OfflineAgent, OffPolicyAgent
-from jrl.agents._on_policy import OnPolicyAgent
-from jrl.agents._parameters import trainable, with_trainable
-from jrl.agents._ppo import PPO
-from jrl.agents._pqn import PQN
-from jrl.agents._qmix import QMIX
-from jrl.agents._rainbow import Rainbow
-from jrl.agents._redq import REDQ
-from jrl.agents._sac import SAC
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState, select_roles
-from jrl.agents._td3 import TD3
-from jrl.agents._td3_bc import TD3BC
-from jrl.agents._tqc import TQC
+from jrl.agents._base.agent import Agent
+from jrl.agents._base.off_policy import OfflineAgent, OffPolicyAgent
+from jrl.agents._base.on_policy import OnPolicyAgent
+from jrl.agents._base.parameters import trainable, with_trainable
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState, select_roles
+from jrl.agents._off_policy.crossq import CrossQ
+from jrl.agents._off_policy.ddpg import DDPG
+from jrl.agents._off_policy.dqn import DQN
+from jrl.agents._off_policy.droq import DroQ
+from jrl.agents._off_policy.rainbow import Rainbow
+from jrl.agents._off_policy.redq import REDQ
+from jrl.agents._off_policy.sac import SAC
+from jrl.agents._off_policy.td3 import TD3
+from jrl.agents._off_policy.tqc import TQC
+from jrl.agents._offline.bc import BC, FlowBC
+from jrl.agents._offline.cql import CQL
+from jrl.agents._offline.fql import FQL
+from jrl.agents._offline.iql import IQL
+from jrl.agents._offline.td3_bc import TD3BC
+from jrl.agents._on_policy.a2c import A2C
+from jrl.agents._on_policy.ppo import PPO
+from jrl.agents._on_policy.pqn import PQN
+from jrl.agents._teams.mappo import IPPO, MAPPO
+from jrl.agents._teams.qmix import QMIX
 
 __all__ = [
     "A2C",

@@ -7,10 +7,10 @@ from flax import nnx
 
 from jrl import losses
 from jrl._common.counts import check_count
-from jrl.agents._dqn import DQN
-from jrl.agents._mappo import ignored_sharing
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState, select_roles
+from jrl.agents._off_policy.dqn import DQN
+from jrl.agents._teams.mappo import ignored_sharing
 from jrl.batch import Batch
 from jrl.losses import Loss, Nets
 from jrl.networks import Networks, QMixer, TeamQ, VDNMixer

@@ -13,10 +13,10 @@ from jrl import losses
 from jrl._common.counts import check_count
 from jrl._common.flat import Flat
 from jrl._common.ranges import check_range
-from jrl.agents._chunks import batch_shape
-from jrl.agents._off_policy import OffPolicyAgent
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.off_policy import OffPolicyAgent
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState, select_roles
+from jrl.agents._offline.chunks import batch_shape
 from jrl.batch import Batch, Scalar, get
 from jrl.collectors import Policy
 from jrl.losses import Loss, Nets

@@ -11,9 +11,9 @@ from flax import nnx
 from jrl import losses
 from jrl._common.counts import check_count
 from jrl._common.ranges import check_range
-from jrl.agents._off_policy import OffPolicyAgent, delaying_the_actor
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState
+from jrl.agents._base.off_policy import OffPolicyAgent, delaying_the_actor
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState
 from jrl.batch import Batch, Scalar
 from jrl.losses import Info, Loss, Nets, PerDimension
 from jrl.networks import Networks, make_actor, make_critics

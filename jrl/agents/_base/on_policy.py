@@ -12,9 +12,9 @@ from jrl._common.counts import check_count
 from jrl._common.permutation import permutation
 from jrl._common.ranges import check_range
 from jrl.agents import policies
-from jrl.agents._agent import Agent
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.agent import Agent
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, History, Scalar, as_history, get, padding_mask, per_sample
 from jrl.collectors import Policy
 from jrl.estimators import gae

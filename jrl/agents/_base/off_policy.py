@@ -10,9 +10,9 @@ import jax
 from jrl import losses
 from jrl._common.counts import check_count
 from jrl._common.ranges import check_range
-from jrl.agents._agent import Agent, Experience, is_declared_here
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.agent import Agent, Experience, is_declared_here
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar, as_history
 from jrl.datasets import Dataset
 from jrl.losses import Info, Nets

@@ -18,10 +18,10 @@ from jrl._common.counts import check_count
 from jrl._common.fixed import as_leaves
 from jrl._common.ranges import check_range
 from jrl.agents import policies
-from jrl.agents._parameters import ByRole, Params, trainable, with_trainable
-from jrl.agents._presets import PRESETS
-from jrl.agents._settings import Settings, static
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.parameters import ByRole, Params, trainable, with_trainable
+from jrl.agents._base.presets import PRESETS
+from jrl.agents._base.settings import Settings, static
+from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar, align, get, padding_mask, shard_batch
 from jrl.collectors import Policy
 from jrl.losses import Info, Loss, Nets

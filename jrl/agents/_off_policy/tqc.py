@@ -7,9 +7,9 @@ from flax import nnx
 
 from jrl import losses
 from jrl._common.counts import check_count
-from jrl.agents._sac import SAC
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState
+from jrl.agents._off_policy.sac import SAC
 from jrl.batch import Batch
 from jrl.losses import Loss
 from jrl.specs import Spec

@@ -7,9 +7,9 @@ import optax
 from flax import nnx
 
 from jrl import losses
-from jrl.agents._sac import SAC
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState
+from jrl.agents._off_policy.sac import SAC
 from jrl.batch import Batch
 from jrl.losses import Loss, Nets
 from jrl.specs import Spec

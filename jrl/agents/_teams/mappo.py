@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jrl import losses
-from jrl.agents._ppo import PPO
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState
+from jrl.agents._on_policy.ppo import PPO
 from jrl.batch import Batch, get, per_sample
 from jrl.estimators import multi_agent_gae
 from jrl.losses import Loss, Nets

@@ -8,10 +8,10 @@ import jax
 from jrl import losses
 from jrl._common.counts import check_count
 from jrl._common.ranges import check_range
-from jrl.agents._ddpg import DDPG
-from jrl.agents._off_policy import delaying_the_actor
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState
+from jrl.agents._base.off_policy import delaying_the_actor
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState
+from jrl.agents._off_policy.ddpg import DDPG
 from jrl.batch import Batch, Scalar
 from jrl.losses import Info, Loss
 

@@ -6,9 +6,9 @@ import jax
 
 from jrl import losses
 from jrl._common.ranges import check_range
-from jrl.agents._on_policy import OnPolicyAgent
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState
+from jrl.agents._base.on_policy import OnPolicyAgent
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState
 from jrl.batch import Batch, Scalar
 from jrl.losses import Loss
 from jrl.networks import encode_once

@@ -14,10 +14,10 @@ from jrl._common import moments as _moments
 from jrl._common.counts import check_count
 from jrl._common.flat import Flat
 from jrl.agents import policies
-from jrl.agents._chunks import Chunked, batch_shape
-from jrl.agents._off_policy import OfflineAgent
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.off_policy import OfflineAgent
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState, select_roles
+from jrl.agents._offline.chunks import Chunked, batch_shape
 from jrl.batch import Batch, Scalar, get, padding_mask, per_sample
 from jrl.collectors import Policy
 from jrl.datasets import Dataset

@@ -2,8 +2,8 @@
 
 from typing import ClassVar
 
-from jrl.agents._agent import Experience
-from jrl.agents._dqn import DQN
+from jrl.agents._base.agent import Experience
+from jrl.agents._off_policy.dqn import DQN
 from jrl.batch import Scalar
 from jrl.replay import Prioritized, Sampler
 

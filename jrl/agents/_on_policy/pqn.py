@@ -10,9 +10,9 @@ from jax.tree_util import Partial
 from jrl import losses
 from jrl._common.ranges import check_range
 from jrl.agents import policies
-from jrl.agents._dqn import falling
-from jrl.agents._on_policy import OnPolicyAgent
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.on_policy import OnPolicyAgent
+from jrl.agents._base.state import AgentState, select_roles
+from jrl.agents._off_policy.dqn import falling
 from jrl.batch import Batch, Scalar, get
 from jrl.collectors import Policy
 from jrl.estimators import q_lambda

@@ -11,9 +11,9 @@ from jax.tree_util import Partial
 from jrl import losses
 from jrl._common.ranges import check_range
 from jrl.agents import policies
-from jrl.agents._off_policy import OffPolicyAgent
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState, select_roles
+from jrl.agents._base.off_policy import OffPolicyAgent
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
 from jrl.losses import Loss, Nets

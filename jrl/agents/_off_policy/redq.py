@@ -1,6 +1,6 @@
 """Randomised ensembled double Q-learning."""
 
-from jrl.agents._sac import SAC
+from jrl.agents._off_policy.sac import SAC
 
 
 class REDQ(SAC):

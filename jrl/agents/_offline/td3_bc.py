@@ -7,9 +7,9 @@ import optax
 
 from jrl import losses
 from jrl._common.ranges import check_range
-from jrl.agents._settings import static
-from jrl.agents._state import AgentState
-from jrl.agents._td3 import TD3
+from jrl.agents._base.settings import static
+from jrl.agents._base.state import AgentState
+from jrl.agents._off_policy.td3 import TD3
 from jrl.batch import Batch, Scalar
 from jrl.losses import Loss
 

@@ -1,6 +1,6 @@
 """Dropout Q-functions."""
 
-from jrl.agents._sac import SAC
+from jrl.agents._off_policy.sac import SAC
 
 
 class DroQ(SAC):

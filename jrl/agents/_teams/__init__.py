@@ -1,0 +1,1 @@
+"""Agents for envs in which several act at once."""
