@@ -38,7 +38,7 @@ def bridge(report: JobReport) -> None:
     else:
         case, groups = "bridge with CUDA tensors and streams", ["TestOnGPU"]
         groups += ["TestOnTwoGPUs"] if torch.cuda.device_count() > 1 else []
-    run_tests(report, case, [_TESTS / f"bridge/test_devices.py::{group}" for group in groups])
+    run_tests(report, case, [_TESTS / f"bridge/data/test_devices.py::{group}" for group in groups])
 
 
 def jit(report: JobReport) -> None:
