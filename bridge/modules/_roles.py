@@ -83,20 +83,23 @@ class Role:
         head: Callable[..., Any] | None = None,
     ) -> TorchNetwork:
         """The network takes the entry `action_key`, if it reads that, as its second argument."""
-        stages, keys = self.needed()
+        keys = self.needed()[1]
         examples = {
             (1,) if key == action_key else (0, *key): _rows(example, key, module) for key in keys
         }
 
         def function(*inputs: Tensor) -> Any:
-            td = TensorDict(dict(zip(keys, inputs, strict=True)), inputs[0].shape[:1])
-            for stage in stages if self.keys else stages[:-1]:
-                td = _run(stage, td, is_random=not self.keys)
-            return self._result(td) if self.keys else _distribution(stages[-1], td)
+            return self.apply(TensorDict(dict(zip(keys, inputs, strict=True)), inputs[0].shape[:1]))
 
         return convert(module, function, examples, batched=bool(example.ndim) or None, head=head)
 
-    def _result(self, td: TensorDictBase) -> Any:
+    def apply(self, td: TensorDictBase) -> Any:
+        """The result in torch."""
+        stages = self.needed()[0]
+        for stage in stages if self.keys else stages[:-1]:
+            td = _run(stage, td, is_random=not self.keys)
+        if not self.keys:
+            return _distribution(stages[-1], td)
         if len(self.keys) > 1:
             return td.select(*self.keys).to_dict()
         result = td[self.keys[0]]

@@ -15,11 +15,13 @@ from jrl._common.fixed import Fixed
 from jrl.batch import key_name
 
 
-def is_converted(net: Any, names: Mapping[str, str] | None) -> bool:
+def is_converted(net: Any, names: Mapping[str, str] | None, example: Any) -> bool:
     """Whether it holds any such network."""
     found = any(isinstance(node, TorchNetwork) for _, node in _nodes(net))
-    if found and names:
-        raise ValueError("'names' is given, but what from_module made has torch's names already")
+    if found and (names or example is not None):
+        raise ValueError(
+            "what from_module made has torch's names, so needs no 'names' or 'example'"
+        )
     return found
 
 

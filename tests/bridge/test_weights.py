@@ -15,9 +15,6 @@ from torchrl import modules
 
 from bridge import from_module, weights_to_jax, weights_to_torch
 from jrl import networks
-from jrl.specs import Box
-
-pytestmark = pytest.mark.filterwarnings("error:outputs will differ")
 
 
 @pytest.fixture(autouse=True)
@@ -43,9 +40,10 @@ def assert_both_ways(make_module, like, x, call=lambda net, x: net(x), to_jax_in
 
     before = [np.array(leaf) for leaf in jax.tree.leaves(like)]
     source, target = scrambled(make_module()), make_module()
-    net = weights_to_jax(source, like=like)
+    example = x if x.ndim > 2 else None
+    net = weights_to_jax(source, like=like, example=example)
     assert_equal_outputs(source, net)
-    weights_to_torch(net, into=target)
+    weights_to_torch(net, into=target, example=example)
     torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
     scrambled(source)
     assert_equal_outputs(target, net)
@@ -147,15 +145,18 @@ def test_an_ensemble_pairs_with_a_list():
 @pytest.mark.parametrize(
     ("layers", "message"),
     [
-        ([nn.Linear(3, 4), nn.Linear(4, 2)], r"cannot pair the dense layers: \['0', '1'\]"),
+        (
+            [nn.Linear(3, 4), nn.Linear(4, 2)],
+            r"\(4, 4\), \(4,\)\): \[\] in torch, \['layers.1'\] in JAX",
+        ),
         (
             [nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 5)],
-            r"'2' in torch and 'layers.2' in JAX differ.*\(4, 5\) and \(4, 2\)",
+            r"\(4, 5\), \(5,\)\): \['2'\] in torch, \[\] in JAX",
         ),
-        ([nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 2, False)], r"None and \(2,\)"),
+        ([nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 2, False)], r"\(4, 2\), None"),
         (
             [nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 2)],
-            r"other parameters: \['1.weight', '1.bias'\]",
+            r"parameter .*: \['1.weight', '1.bias'\]",
         ),
     ],
 )
@@ -167,17 +168,59 @@ def test_other_architectures_are_refused_and_left_untouched(layers, message):
     assert torch.equal(layers[0].weight, before)
 
 
+DIFFERENT = "compute different functions"
+
+
 def test_settings_that_shapes_do_not_show_are_compared():
-    conv = nnx.Conv(1, 1, (3, 3), padding="VALID", rngs=nnx.Rngs(0))
+    conv, x = nnx.Conv(1, 1, (3, 3), padding="VALID", rngs=nnx.Rngs(0)), torch.randn(2, 1, 6, 6)
     for options in ({"stride": 2}, {"padding": 1}, {"dilation": 2}):
-        with pytest.raises(ValueError, match="strides, dilations and paddings"):
-            weights_to_jax(nn.Conv2d(1, 1, 3, **options), like=conv)
-    with pytest.raises(ValueError, match="epsilons are 1e-05 and 1e-06"):
-        weights_to_jax(nn.LayerNorm(2), like=nnx.LayerNorm(2, rngs=nnx.Rngs(0)))
+        with pytest.raises(ValueError, match=DIFFERENT):
+            weights_to_jax(nn.Conv2d(1, 1, 3, **options), like=conv, example=x)
+    with pytest.raises(ValueError, match=r"the shape of its input.*`example`"):
+        weights_to_jax(nn.Conv2d(1, 1, 3), like=conv)
+    with pytest.raises(ValueError, match=DIFFERENT):
+        weights_to_jax(nn.LayerNorm(2, eps=0.1), like=nnx.LayerNorm(2, rngs=nnx.Rngs(0)))
     with pytest.raises(ValueError, match="call it once"):
         weights_to_jax(modules.MLP(out_features=2, num_cells=[4, 4]), like=mlp())
-    with pytest.warns(UserWarning, match=r"uses relu.*has Tanh\(\)"):
-        weights_to_jax(modules.MLP(3, 2, num_cells=[4, 4]), like=mlp())
+
+
+class Functional(nn.Module):
+    """Its layers are registered in another order than they run, and its last one is 0."""
+
+    def __init__(self, activation):
+        super().__init__()
+        self.first, self.third, self.second = nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.out, self.activation = nn.Linear(4, 2), activation
+        nn.init.zeros_(self.out.weight)
+
+    def forward(self, x):
+        for layer in (self.first, self.second, self.third):
+            x = self.activation(layer(x))
+        return self.out(x)
+
+
+def test_layers_are_paired_by_what_they_compute():
+    like = mlp(hidden=(4, 4, 4), activation="tanh")
+    assert_both_ways(lambda: Functional(torch.tanh), like, torch.randn(5, 3))
+    module = Functional(torch.relu)
+    before = module.first.weight.clone()
+    for copy in (
+        lambda: weights_to_jax(module, like=like),
+        lambda: weights_to_torch(like, into=module),
+    ):
+        with pytest.raises(ValueError, match=DIFFERENT):
+            copy()
+    assert torch.equal(module.first.weight, before)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: modules.ValueOperator(x, ["observation", "action"])]
+)
+def test_a_critic_needs_no_example(wrap):
+    net, (seen, action) = modules.MLP(5, 1, num_cells=[4]), torch.randn(7, 5).split([3, 2], 1)
+    like = networks.Critic(3, 2, hidden=(4,), activation="tanh", rngs=nnx.Rngs(0))
+    ours = weights_to_jax(wrap(net), like=like)(seen.numpy(), action.numpy())
+    np.testing.assert_allclose(ours, net(seen, action)[:, 0].detach(), atol=1e-5)
 
 
 class TorchHeads(nn.Module):
@@ -201,34 +244,26 @@ class Heads(nnx.Module):
         return [getattr(self, name)(self.conv(x).reshape(len(x), -1)) for name in self.names]
 
 
-def test_heads_of_one_shape_are_paired_by_name():
-    like, x = Heads("fc_mean", "fc_logstd"), torch.randn(5, 2, 4)
+@pytest.mark.parametrize("names", [("fc_mean", "fc_logstd"), ("fc_logstd", "fc_mean"), ("b", "a")])
+def test_heads_of_one_shape_keep_their_places_in_the_result(names):
+    like, x = Heads(*names), torch.randn(5, 2, 4)
     assert_both_ways(TorchHeads, like, x, to_jax_input=lambda x: x.mT.numpy())
 
 
-@pytest.mark.parametrize("names", [("mu", "log_sigma"), ("head2", "head1")])
-def test_heads_that_nothing_tells_apart_need_their_names(names):
-    module, like, x = TorchHeads(), Heads(*names), torch.randn(5, 2, 4)
-    with pytest.raises(
-        ValueError, match=r"cannot tell which of \['fc_mean', 'fc_logstd'\].*names="
-    ):
-        weights_to_jax(module, like=like)
-    net = weights_to_jax(module, like=like, names={"fc_mean": names[0]})
+def test_names_fix_a_pair():
+    module, like, x = TorchHeads(), Heads("mu", "log_sigma"), torch.randn(5, 2, 4)
+    net = weights_to_jax(module, like=like, example=x, names={"fc_mean": "mu"})
     np.testing.assert_allclose(net(x.mT.numpy()), torch.stack(module(x)).detach(), atol=1e-5)
+    with pytest.raises(ValueError, match=DIFFERENT):
+        weights_to_jax(module, like=like, example=x, names={"fc_mean": "log_sigma"})
     with pytest.raises(ValueError, match="'names' has 'mean', which is not a layer of torch"):
-        weights_to_torch(net, into=module, names={"mean": names[0]})
+        weights_to_torch(net, into=module, example=x, names={"mean": "mu"})
 
 
-def test_branches_are_paired_by_name_and_their_layers_by_order():
-    def branch():
-        return modules.MLP(3, 2, num_cells=[4, 4], activation_class=nn.ReLU)
-
-    module, x = nn.ModuleDict({"value": branch(), "policy": branch()}), torch.randn(5, 3)
-    nets = weights_to_jax(module, like=networks.Networks(actor=mlp(), value=mlp()))
-    for ours, theirs in ((nets.actor, module["policy"]), (nets.value, module["value"])):
-        np.testing.assert_allclose(ours(x.numpy()), theirs(x).detach(), atol=1e-5)
-    with pytest.raises(ValueError, match="cannot tell which"):
-        weights_to_jax(module, like=networks.Networks(actor=mlp(), critic=mlp()))
+def test_a_collection_is_refused():
+    module = nn.ModuleDict({"value": modules.MLP(3, 2, num_cells=[4, 4])})
+    with pytest.raises(ValueError, match="Copy each network by itself"):
+        weights_to_jax(module, like=networks.Networks(value=mlp()))
 
 
 class TorchCameras(nn.Module):
@@ -241,41 +276,22 @@ class TorchCameras(nn.Module):
         return self.out(torch.cat([self.left(x).flatten(1), self.right(x).flatten(1)], 1))
 
 
-@pytest.mark.parametrize(("channels", "features"), [(2, 3), (3, 3)])
-def test_joined_cnn_branches_are_refused_with_advice_that_works(channels, features):
-    module, rngs, x = TorchCameras(channels, features), nnx.Rngs(0), torch.randn(5, channels, 4)
-    convs = {
-        name: nnx.Conv(channels, features, (2,), padding="VALID", rngs=rngs)
-        for name in ("left", "right")
-    }
-    like = networks.Networks(**convs, out=nnx.Linear(2 * 3 * features, 2, rngs=rngs))
-    with pytest.raises(ValueError, match=r"branches that end in \['left', 'right'\].*from_module"):
-        weights_to_jax(module, like=like)
-    np.testing.assert_allclose(from_module(module, x)(x.numpy()), module(x).detach(), atol=1e-5)
+class Cameras(nnx.Module):
+    def __init__(self, rngs):
+        self.left, self.right = (nnx.Conv(2, 3, (2,), padding="VALID", rngs=rngs) for _ in "lr")
+        self.out = nnx.Linear(18, 2, rngs=rngs)
 
-
-def test_an_encoders_branches_must_come_in_its_order():
-    def branch(channels):
-        return nn.Sequential(
-            nn.Conv2d(channels, 16, 3, padding=1), nn.Flatten(), nn.Linear(16 * 25, channels)
+    def __call__(self, x):
+        return self.out(
+            jax.numpy.hstack([f(x).reshape(len(x), -1) for f in (self.left, self.right)])
         )
 
-    def convert(*order):
-        module = nn.ModuleDict({name: branch(4) for name in order})
-        places = {"front": 0, "wrist": 1}
-        names = {
-            f"{name}.{i}": f"parts.{place}.cnn.{layer}"
-            for name, place in places.items()
-            for i, layer in ((0, "conv"), (2, "linear"))
-        }
-        return module, weights_to_jax(module, like=like, names=names)
 
-    spec = dict.fromkeys(("front", "wrist"), Box((5, 5, 4), bool))
-    like = networks.Encoder(spec, image_features=4, rngs=nnx.Rngs(0))
-    module, net = convert("front", "wrist")
-    np.testing.assert_array_equal(net.parts[1].cnn.conv.bias, module["wrist"][0].bias.detach())
-    with pytest.raises(ValueError, match=r"'wrist\.2' before 'front\.0'.*the other way round"):
-        convert("wrist", "front")
+def test_joined_cnn_branches_are_refused_with_advice_that_works():
+    module, x = TorchCameras(2, 3), torch.randn(5, 2, 4)
+    with pytest.raises(ValueError, match=f"{DIFFERENT}.*from_module"):
+        weights_to_jax(module, like=Cameras(nnx.Rngs(0)), example=x)
+    np.testing.assert_allclose(from_module(module, x)(x.numpy()), module(x).detach(), atol=1e-5)
 
 
 def torchrl_actor(head, distribution, **options):
@@ -298,20 +314,20 @@ def test_an_actor_with_the_same_distribution_acts_alike():
 
 
 @pytest.mark.parametrize(
-    ("head", "distribution", "options", "like", "message"),
+    ("head", "distribution", "options", "like"),
     [
-        (AddStateIndependentNormalScale(2), "TanhNormal", {}, "GaussianActor", "a TanhNormal"),
-        (AddStateIndependentNormalScale(2), "TanhNormal", {}, "TanhGaussianActor", "a free scale"),
-        (NormalParamExtractor(), "IndependentNormal", {}, "TanhGaussianActor", "IndependentNormal"),
-        (NormalParamExtractor("exp"), "TanhNormal", {}, "TanhGaussianActor", "another scale"),
-        (NormalParamExtractor(), "TanhNormal", {"high": 2.0}, "TanhGaussianActor", "the bounds"),
-        (NormalParamExtractor(), "TanhNormal", {"tanh_loc": True}, "TanhGaussianActor", "tanh_loc"),
+        (AddStateIndependentNormalScale(2), "TanhNormal", {}, "GaussianActor"),
+        (AddStateIndependentNormalScale(2), "TanhNormal", {}, "TanhGaussianActor"),
+        (NormalParamExtractor(), "IndependentNormal", {}, "TanhGaussianActor"),
+        (NormalParamExtractor("exp"), "TanhNormal", {}, "TanhGaussianActor"),
+        (NormalParamExtractor(), "TanhNormal", {"high": 2.0}, "TanhGaussianActor"),
+        (NormalParamExtractor(), "TanhNormal", {"tanh_loc": True}, "TanhGaussianActor"),
     ],
 )
-def test_an_actor_with_another_distribution_is_refused(head, distribution, options, like, message):
+def test_an_actor_with_another_distribution_is_refused(head, distribution, options, like):
     actor = torchrl_actor(head, getattr(modules, distribution), **options)
     net = getattr(networks, like)(3, 2, hidden=(4,), rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match=f"the torch actor has .*{message}.*, unlike {like}"):
+    with pytest.raises(ValueError, match=f"{DIFFERENT}|the layers differ"):
         weights_to_jax(actor, like=net)
 
 
@@ -321,5 +337,5 @@ def test_a_deterministic_actors_bounds_are_compared():
     options, x = {"hidden": (), "rngs": nnx.Rngs(0)}, torch.randn(5, 3)
     ours = weights_to_jax(actor, like=networks.DeterministicActor(3, 2, low=-2, high=2, **options))
     np.testing.assert_allclose(ours(x.numpy()), actor(x).detach(), atol=1e-5)
-    with pytest.raises(ValueError, match=r"the bounds -2\.0 and 2\.0"):
+    with pytest.raises(ValueError, match=DIFFERENT):
         weights_to_torch(networks.DeterministicActor(3, 2, **options), into=actor)

@@ -51,10 +51,10 @@ def test_weights_cross_both_ways(kind):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (nn.LSTM(OBS, SIZE), "an LSTM and a GRU"),
+        (nn.LSTM(OBS, SIZE), "the layers differ"),
         (nn.GRU(OBS, SIZE, bidirectional=True), "bidirectional"),
-        (nn.GRU(OBS, SIZE, num_layers=2), "cannot pair the recurrent layers"),
-        (nn.GRUCell(OBS, SIZE, bias=False), "weights"),
+        (nn.GRU(OBS, SIZE, num_layers=2), "the layers differ"),
+        (nn.GRUCell(OBS, SIZE, bias=False), "the layers differ"),
     ],
 )
 def test_other_recurrent_modules_are_refused(module, message):
