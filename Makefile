@@ -78,7 +78,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --no-deps gymnax jaxmarl
 	touch $@
 
-.venv-peers/.ready: experiments/libraries/requirements.txt | $(BIN)/python
+.venv-peers/.ready: experiments/peers/requirements.txt | $(BIN)/python
 	$(BIN)/python -m venv --clear .venv-peers
 	.venv-peers/bin/pip install --quiet --requirement $<
 	touch $@

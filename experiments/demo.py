@@ -12,8 +12,8 @@ from torchrl.objectives.value import functional
 
 import bridge
 import jrl
-from experiments import torchrl_sac
 from experiments.benchmarks.harness import Contender, fastest, time_in_turn, with_torch_threads
+from experiments.examples import torchrl_sac
 
 
 def main(

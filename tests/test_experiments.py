@@ -10,9 +10,9 @@ import tyro
 import zarr
 
 import jrl
-from experiments import learning
 from experiments.benchmarks import harness
 from experiments.benchmarks.harness import Contender, Report
+from experiments.learning import table as learning
 
 
 @pytest.fixture
@@ -22,6 +22,7 @@ def script(tmp_path, monkeypatch, capsys):
 
     def run(line):
         name, *arguments = line.split()
+        name = name if "." in name or name == "demo" else f"examples.{name}"
         tyro.cli(importlib.import_module(f"experiments.{name}").main, args=arguments)
         return capsys.readouterr().out
 
@@ -99,10 +100,10 @@ def test_pusht(script, tmp_path):
 
 
 def test_teams_keeps_each_result(script, tmp_path):
-    line = "teams --only VDN --seeds 1 --steps 16 --episodes 10 --output kept"
+    line = "learning.teams --only VDN --seeds 1 --steps 16 --episodes 10 --output kept.jsonl"
     printed = script(line)
     assert "| two-step game | VDN | 16 | " in printed
-    (file,) = (tmp_path / "kept").iterdir()
+    file = tmp_path / "kept.jsonl"
     written = file.stat().st_mtime_ns
     assert (script(line), file.stat().st_mtime_ns) == (printed, written)
 
@@ -165,9 +166,9 @@ def test_the_learning_table_keeps_results_while_the_settings_stay(script, monkey
         )
 
     tasks()
-    progress, *table = script("learning --output .").splitlines()
+    progress, *table = script("learning.table --output a.jsonl").splitlines()
     assert f"| A2C | CartPole-v1 | 1 | `hidden=(4,)` | {progress.split()[-1]} |" in table[2]
-    assert script("learning --output . --chart curves.png").splitlines() == table
+    assert script("learning.table --output a.jsonl --chart curves.png").splitlines() == table
     assert Path("curves.png").read_bytes().startswith(b"\x89PNG")
     tasks(gamma=0.5)
-    assert "`gamma=0.5` | not run |" in script("learning --output . --libraries")
+    assert "`gamma=0.5` | not run |" in script("learning.table --output a.jsonl --libraries")

@@ -82,7 +82,7 @@ def contenders(
 ) -> list[Contender]:
     compile_ = functools.partial(torch.compile, backend=compiler)
     entries = [
-        *torch_peers.eager("bridge.jit", script(name, make, whole=bridge.jit), variant),
+        *torch_peers.eager("bridge.jit", script(name, make, whole=bridge.jit), variant)[-1:],
         *torch_peers.eager("TorchRL eager", script(name, make), variant),
     ]
     # Compiled code is specific to a thread count, so only that of all cores is compiled.

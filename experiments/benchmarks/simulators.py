@@ -2,7 +2,7 @@
 
     python -m experiments.benchmarks.simulators
 
-Brax needs an environment of its own: see `experiments.playground`.
+Brax needs an environment of its own: see `experiments.examples.playground`.
 """
 
 import functools
@@ -10,7 +10,7 @@ import subprocess
 
 import jrl
 from experiments.benchmarks.harness import Contender, Report, main
-from experiments.playground import AGENT, NUM_ENVS, TASK, brax_command
+from experiments.examples.playground import AGENT, NUM_ENVS, TASK, brax_command
 
 STEPS = 4 * AGENT.rollout_steps * NUM_ENVS
 

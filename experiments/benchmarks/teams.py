@@ -22,7 +22,7 @@ HOST_CASE = "MAPPO, 8 PettingZoo simple_spreads"
 
 def training(report: Report, stack: contextlib.ExitStack) -> None:
     """One call is a rollout and its updates. Each library runs with and without two workers."""
-    from experiments.libraries.torchrl_mappo import TorchRLMAPPO
+    from experiments.peers.torchrl_mappo import TorchRLMAPPO
 
     agent, size = jrl.agents.MAPPO(), 8
     steps, ours, theirs = size * agent.rollout_steps, [], []

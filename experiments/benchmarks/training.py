@@ -9,8 +9,8 @@ import functools
 import os
 
 from experiments.benchmarks.harness import Contender, Report, main
-from experiments.libraries.job import Job
-from experiments.libraries.remote import job_for, remote
+from experiments.peers.job import Job
+from experiments.peers.remote import job_for, remote
 from jrl.agents import PPO, SAC, TQC, CrossQ, DroQ
 
 _SAC = SAC(warmup_steps=0)

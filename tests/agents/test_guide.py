@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import jrl
-from experiments.learning import Results
-from experiments.learning_tasks import TASKS
+from experiments.learning.table import Results
+from experiments.learning.tasks import TASKS
 from jrl.agents import DQN, PPO, PQN, Agent
 from jrl.specs import Box, Discrete
 

@@ -10,7 +10,7 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jrl
-from experiments.teams import EXPLORING, two_step_game
+from experiments.learning.teams import EXPLORING, two_step_game
 from jrl import networks, specs
 from jrl.agents import DDPG, IPPO, MAPPO, PPO, QMIX, trainable
 from jrl.batch import History

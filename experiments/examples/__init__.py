@@ -1,0 +1,1 @@
+"""One short script for each use of jrl."""

@@ -1,0 +1,5 @@
+import tyro
+
+from experiments.learning.table import main
+
+tyro.cli(main)

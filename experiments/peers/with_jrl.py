@@ -1,0 +1,60 @@
+"""jrl."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jrl
+from experiments.peers.job import Job, score
+from jrl.networks import CategoricalActor, Encoder, SharedEncoder, Value
+
+
+class Jrl:
+    def __init__(self, job: Job) -> None:
+        settings = dict(job.settings)
+        if settings.get("sampler"):  # It came as JSON.
+            settings["sampler"] = jrl.replay.Prioritized(**settings["sampler"])
+        self.job, self.agent = job, getattr(jrl.agents, job.algorithm)(**settings)
+        make: Any = jrl.envs.from_gymnax if job.gymnax else jrl.envs.from_gymnasium
+        if job.atari:
+            make, self.agent = jrl.envs.from_envpool, self.agent.replace(networks=_shared_cnn)
+        env = make(job.env, job.num_envs)
+        if job.normalize:
+            env = jrl.envs.NormalizeReward(jrl.envs.NormalizeObservation(env))
+        self.env = env
+        self.source = jrl.datasets.load(job.data, action_spec=env.action_spec) if job.data else env
+
+    def train(self) -> None:
+        # It makes its usual reports, though the peers log nothing.
+        steps, seed = self.job.steps, self.job.seed
+        run = jrl.train(self.agent, self.source, steps=steps, seed=seed, progress=False)
+        self.policy, self.metrics = run.policy, run.metrics
+
+    def score(self, episodes: int) -> float:
+        """In Gymnasium, as for the peers, unless only gymnax has the env."""
+        if not self.job.env.endswith("MinAtar"):
+            return score(self, self.job.env, episodes)
+        return float(jrl.evaluate(self.policy, self.env, episodes=episodes, seed=1000).mean())
+
+    def curve(self) -> list[tuple[int, float]]:
+        """Each report's step, and the mean return of the episodes since the one before."""
+        reports = zip(self.metrics["step"], self.metrics.get("episode_return", ()), strict=False)
+        return [(int(step), float(x)) for step, x in reports if np.isfinite(x)]
+
+    def act(self, observations: np.ndarray) -> np.ndarray:
+        return np.asarray(_act(self.policy, observations))
+
+
+def _shared_cnn(observation_spec: Any, action_spec: Any, key: jax.Array) -> SharedEncoder:
+    rngs = nnx.Rngs(key)
+    encoder = Encoder(observation_spec, rngs=rngs)
+    actor = CategoricalActor(encoder.out_features, action_spec.n, hidden=(), rngs=rngs)
+    value = Value(encoder.out_features, hidden=(), rngs=rngs)
+    return SharedEncoder(encoder, actor=actor, value=value)
+
+
+@jax.jit
+def _act(policy: jrl.collectors.Policy, observations: jax.Array) -> jax.Array:
+    return policy(observations, jax.random.key(0))
