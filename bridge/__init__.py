@@ -3,6 +3,7 @@
 Names load on first use, so a DataLoader worker pays only for what it touches.
 """
 
+import os
 from typing import TYPE_CHECKING
 
 from jrl._common.extras import require
@@ -10,6 +11,15 @@ from jrl._common.lazy import lazy_attributes
 
 require("torch", "torch")
 require("tensordict", "torch")
+
+# JAX would reserve 75% of a GPU at its first use, which leaves torch short.
+_MEMORY_CHOICES = (
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+)
+if not any(name in os.environ for name in _MEMORY_CHOICES):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 __all__ = [
     "GAE",

@@ -29,7 +29,9 @@ _ADDED_BY_SAMPLING = ("index", "priority_weight")
 def from_replay_buffer(source: Any, **options: Any) -> HostBuffer: ...
 @overload
 def from_replay_buffer(source: Any, kind: type[Kind], **options: Any) -> Kind: ...
-def from_replay_buffer(source: Any, kind: Any = HostBuffer, **options: Any) -> Any:
+def from_replay_buffer(
+    source: Any, kind: Any = HostBuffer, *, as_stored: bool = False, **options: Any
+) -> Any:
     """Copy a TorchRL `ReplayBuffer`, oldest first and a piece at a time.
 
     Keys, shapes, capacity, sampler and priorities carry over, and a storage with `ndim=2` keeps its
@@ -37,8 +39,9 @@ def from_replay_buffer(source: Any, kind: Any = HostBuffer, **options: Any) -> A
     after which the trajectory id changes becomes `done` and `truncated`, if it was not done.
 
     Args:
-        source: A buffer of TensorDicts or dicts. Its transforms are not applied.
+        source: A buffer of TensorDicts or dicts.
         kind: `HostBuffer` or `Buffer`.
+        as_stored: Copy the rows of a buffer that has transforms, without applying them.
         **options: For `kind.create`, such as `capacity`, `sampler`, `frames` or `directory`.
 
     Examples:
@@ -55,8 +58,11 @@ def from_replay_buffer(source: Any, kind: Any = HostBuffer, **options: Any) -> A
     storage = source.storage
     if storage.ndim > 2:
         raise ValueError(f"the storage has ndim={storage.ndim}; jrl has time and one axis of envs")
-    if source.transform is not None and len(source.transform):
-        warnings.warn("copying the data as stored, without the buffer's transforms", stacklevel=2)
+    if source.transform is not None and len(source.transform) and not as_stored:
+        raise ValueError(
+            "the buffer has transforms, which change what it samples, and a jrl buffer would not "
+            "apply them. Pass as_stored=True to copy the rows without them."
+        )
     envs = storage.shape[1] if storage.ndim == 2 else 1
     steps = len(storage) // envs
     order = np.roll(np.arange(steps), -getattr(source.writer, "_cursor", 0))

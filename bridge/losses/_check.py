@@ -20,7 +20,7 @@ from bridge.losses._causes import ACCEPT, Difference, deliberate_differences, li
 from bridge.losses._changes import changed_settings, settings_of
 from bridge.losses._loss import BATCH_EXTRAS, MASKS, ConvertedLoss, Extra
 from bridge.losses._weights import weights_of_loss
-from bridge.modules._network import QUICKLY
+from bridge.modules._network import QUICKLY, full_precision
 from jrl._common.fixed import Fixed
 
 # A term's or an entry's values, or with a weight's name the term's gradient for that weight.
@@ -86,24 +86,14 @@ def _refused_extras(
 @contextlib.contextmanager
 def _exactly(module: Any) -> Iterator[None]:
     """Full precision on both sides, and random numbers that are the check's own."""
-    of_torch: Any = torch.backends
-    backends = of_torch.cuda.matmul, of_torch.cudnn.conv, of_torch.mkldnn.matmul
-    precisions = [backend.fp32_precision for backend in backends]
-    gpus = {x.device for x in module.parameters() if x.is_cuda}
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        with (
-            torch.random.fork_rng(gpus),
-            torch.enable_grad(),
-            jax.default_matmul_precision("highest"),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        for backend, precision in zip(backends, precisions, strict=True):
-            backend.fp32_precision = precision
+    with (
+        full_precision(),
+        torch.random.fork_rng({x.device for x in module.parameters() if x.is_cuda}),
+        torch.enable_grad(),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 class _Check:

@@ -23,7 +23,7 @@ from jrl._aten.networks import Frozen, Input, Path, Program, TorchNetwork
 
 _ROWS = 5
 QUICKLY = {"xla_backend_optimization_level": 0}
-# Wide enough for a GPU's TF32, and for a rounding error that tips a ReLU over.
+# Wide enough for a rounding error that tips a ReLU over.
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 1e-3, 0.05
 
 
@@ -47,7 +47,8 @@ def convert(
     _check_ready(module)
     flat = _Flattened(function)
     with _undisturbed(module):
-        rows, independent = _probe(flat, list(examples.values()), batched)
+        with full_precision():
+            rows, independent = _probe(flat, list(examples.values()), batched)
         graph, tensors = record(module, flat, rows)
         if not independent:
             raise ValueError(
@@ -63,9 +64,26 @@ def convert(
         )
         program = Program(graph, inputs, flat.structure, head or flat.head)
         net = TorchNetwork(program, variables(tensors))
-        _compare(module, net, flat, rows, tensors)
+        with full_precision():
+            _compare(module, net, flat, rows, tensors)
     CONVERTED.note(module, [x for x in tensors.values() if not x.requires_grad])
     return net
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Neither side multiplies in TF32 or bfloat16, whose errors would fail a comparison."""
+    of_torch: Any = torch.backends
+    backends = of_torch.cuda.matmul, of_torch.cudnn.conv, of_torch.cudnn.rnn, of_torch.mkldnn.matmul
+    precisions = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        with jax.default_matmul_precision("highest"):
+            yield
+    finally:
+        for backend, precision in zip(backends, precisions, strict=True):
+            backend.fp32_precision = precision
 
 
 def variables(tensors: Mapping[str, Tensor]) -> dict[str, nnx.Variable]:
@@ -209,8 +227,7 @@ def _compare(
 
     weights = {name: variable.get_value() for name, variable in net.weights.items()}
     run = jax.jit(jax.grad(mixed, has_aux=True), compiler_options=QUICKLY)
-    with jax.default_matmul_precision("highest"):
-        slopes, ours = run(to_jax(sources), (weights, to_jax(rows), to_jax(mixture)))
+    slopes, ours = run(to_jax(sources), (weights, to_jax(rows), to_jax(mixture)))
     if not all(map(agree, ours, to_jax(results))):
         raise ValueError(
             f"{describe(module, '')} gives other results than its recording does in JAX. It may "

@@ -101,6 +101,10 @@ def _precision(executable: Executable, expected: Expected) -> float:
     """The relative rounding error of the coarsest arithmetic in the program."""
     casts = {step.arguments[1] for step in executable.graph.steps if step.operation == "astype"}
     dtypes = {getattr(torch, name) for name in casts} | {x.dtype for x in expected.inputs}
-    is_reduced = executable.device.type != "cpu" and executable.precision != "highest"
+    # cuDNN convolves in TF32 by default, whatever the precision of matrix products.
+    convolves = any(step.operation == "convolution" for step in executable.graph.steps)
+    is_reduced = executable.device.type != "cpu" and (
+        executable.precision != "highest" or convolves
+    )
     errors = [torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point]
     return max([*errors, _TF32_PRECISION if is_reduced else 0.0])

@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 
 from bridge.data._conversion import to_jax
 from bridge.modules._distributions import taken_apart
-from bridge.modules._network import varied
+from bridge.modules._network import full_precision, varied
 from bridge.modules._roles import as_key, is_a, role_of, stages_of
 from bridge.weights._layers import CELL, CONVOLUTION, DENSE, NORM, jax_layers, torch_layers
 from jrl.batch import History
@@ -38,7 +38,7 @@ class Comparison:
         if not isinstance(example, tuple | TensorDictBase):
             example = (example,)
         try:
-            with torch.no_grad(), torch.random.fork_rng([]):
+            with torch.no_grad(), torch.random.fork_rng([]), full_precision():
                 call = _on_tensordict if isinstance(module, TensorDictModuleBase) else _on_tensors
                 inputs, result = call(module, example)
         except (RuntimeError, TypeError, KeyError) as error:
@@ -59,7 +59,7 @@ class Comparison:
 
     def gap(self, net: Any) -> str | None:
         try:
-            with jax.default_matmul_precision("highest"):
+            with full_precision():
                 result = net(*self._inputs)
         except (TypeError, ValueError) as error:
             raise ValueError(_needs_example(f"calling the JAX network gave {error!r}")) from error

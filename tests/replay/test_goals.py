@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jrl
-from experiments.bit_flipping import make_env
+from experiments.examples.bit_flipping import make_env
 from jrl.replay import Buffer, Goals, HostBuffer, Prioritized
 from tests.trees import assert_same
 

@@ -139,8 +139,10 @@ def test_what_does_not_cross_is_named():
     batch = tensors(steps(range(4)))
     with pytest.warns(UserWarning, match="'note'"):
         bridge.from_replay_buffer(source_of(batch.clone().set_non_tensor("note", "text")))
-    with pytest.warns(UserWarning, match="transforms"):
-        bridge.from_replay_buffer(source_of(batch, transform=RewardScaling(0, 2)))
+    scaled = source_of(batch, transform=RewardScaling(0, 2))
+    with pytest.raises(ValueError, match="has transforms"):
+        bridge.from_replay_buffer(scaled)
+    assert bridge.from_replay_buffer(scaled, as_stored=True).size == len(scaled)
     with pytest.raises(ValueError, match="SliceSamplerWithoutReplacement: choose one"):
         bridge.from_replay_buffer(
             source_of(batch, sampler=rl.SliceSamplerWithoutReplacement(slice_len=2))
