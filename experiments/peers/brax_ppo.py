@@ -1,6 +1,6 @@
 """Brax's PPO on a Playground task. It runs in Brax's own environment, which has no jrl.
 
-It takes `experiments.examples.playground`'s settings as JSON, and prints the final return. With `on_request`
+It takes the `playground` example's settings as JSON, and prints the final return. With `on_request`
 it instead does the job's steps again for each line of its input, and answers each with a line.
 """
 
