@@ -1,11 +1,20 @@
-"""The one check of a number that has a range."""
+"""The checks of a number that has a range, and of a name that is one of a few."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+Ends: TypeAlias = Literal["[]", "[)", "(]", "()"]
+Range: TypeAlias = tuple[float, float, Ends]
+
+FINITE: Range = (-math.inf, math.inf, "()")
+POSITIVE: Range = (0, math.inf, "()")
+NON_NEGATIVE: Range = (0, math.inf, "[)")
+FRACTION: Range = (0, 1, "[]")
+LIMIT: Range = (0, math.inf, "[]")  # Infinity lifts it.
 
 
 def check_range(
@@ -13,7 +22,7 @@ def check_range(
     name: str,
     low: float = -math.inf,
     high: float = math.inf,
-    ends: Literal["[]", "[)", "(]", "()"] = "[]",
+    ends: Ends = "[]",
 ) -> None:
     """Raise unless `value` is a number from `low` to `high`, or an array of such numbers.
 
@@ -41,6 +50,12 @@ def check_range(
     else:
         found = f"is {value!r}"
     raise ValueError(f"'{name}' {found}; expected {_describe(low, high, ends)}")
+
+
+def check_choice(value: Any, name: str, choices: Any) -> None:
+    """Raise unless `value` is one of those in `choices`, which is a `Literal` type."""
+    if not isinstance(value, str | None) or value not in get_args(choices):
+        raise ValueError(f"'{name}' is {value!r}; expected one of {get_args(choices)}")
 
 
 def _inside(x: Any, low: float, high: float, ends: str) -> Any:

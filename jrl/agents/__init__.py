@@ -9,17 +9,14 @@ from jrl.agents import policies
 from jrl.agents._base.agent import Agent
 from jrl.agents._base.off_policy import OfflineAgent, OffPolicyAgent
 from jrl.agents._base.on_policy import OnPolicyAgent
-from jrl.agents._base.parameters import trainable, with_trainable
-from jrl.agents._base.settings import static
+from jrl.agents._base.parameters import trainable
+from jrl.agents._base.parameters import with_trainable as with_trainable
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.agents._off_policy.crossq import CrossQ
-from jrl.agents._off_policy.ddpg import DDPG
-from jrl.agents._off_policy.dqn import DQN
-from jrl.agents._off_policy.droq import DroQ
-from jrl.agents._off_policy.rainbow import Rainbow
-from jrl.agents._off_policy.redq import REDQ
-from jrl.agents._off_policy.sac import SAC
-from jrl.agents._off_policy.td3 import TD3
+from jrl.agents._off_policy.ddpg import DDPG, TD3
+from jrl.agents._off_policy.dqn import DQN, Rainbow
+from jrl.agents._off_policy.sac import REDQ, SAC, DroQ
 from jrl.agents._off_policy.tqc import TQC
 from jrl.agents._offline.bc import BC, FlowBC
 from jrl.agents._offline.cql import CQL
@@ -62,6 +59,6 @@ __all__ = [
     "policies",
     "select_roles",
     "static",
+    "traced",
     "trainable",
-    "with_trainable",
 ]

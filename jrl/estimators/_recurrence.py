@@ -1,11 +1,13 @@
 """The reverse linear recurrence behind every return and advantage."""
 
 import math
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jrl._common.ranges import check_choice
 
 Method: TypeAlias = Literal["auto", "sequential", "parallel"]
 _Step: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]
@@ -25,8 +27,7 @@ def accumulate(
 
     The tail is dropped by `where`, so no NaN crosses a cut. `decay` may be a scalar.
     """
-    if method not in get_args(Method):
-        raise ValueError(f"'method' is {method!r}; expected one of {get_args(Method)}")
+    check_choice(method, "method", Method)
     if term.size == 0:
         return term
     # Whatever the rank, the solvers see [rows, T, columns].

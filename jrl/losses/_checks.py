@@ -7,52 +7,45 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FINITE, FRACTION, LIMIT, NON_NEGATIVE, Range, check_range
 from jrl.batch import Batch, get
 from jrl.distributions import Categorical, Joint
 from jrl.losses._pieces import Info, Nets, clear_padding, on_valid
 from jrl.losses._roles import frozen, legal_choice, policy_at, stored_log_prob
 
 _Jitted = TypeVar("_Jitted", bound=Callable[..., Any])
-Range = tuple[float, float, Literal["[]", "[)", "(]", "()"]]
-
-FINITE: Range = (-math.inf, math.inf, "()")
-POSITIVE: Range = (0, math.inf, "()")
-_FRACTION: Range = (0, 1, "[]")
-_WEIGHT: Range = (0, math.inf, "[)")
-_LIMIT: Range = (0, math.inf, "[]")  # Infinity lifts it.
 
 _RANGES: dict[str, Range] = {
-    "alpha": _WEIGHT,
-    "beta": _WEIGHT,
-    "clip_epsilon": _LIMIT,
-    "clip_value": _LIMIT,
-    "critic_coeff": _WEIGHT,
-    "decrement": _FRACTION,
-    "dtarg": _WEIGHT,
+    "alpha": NON_NEGATIVE,
+    "beta": NON_NEGATIVE,
+    "clip_epsilon": LIMIT,
+    "clip_value": LIMIT,
+    "critic_coeff": NON_NEGATIVE,
+    "decrement": FRACTION,
+    "dtarg": NON_NEGATIVE,
     "entropy_coeff": FINITE,
-    "expectile": _FRACTION,
-    "gamma": _FRACTION,
+    "expectile": FRACTION,
+    "gamma": FRACTION,
     "high": (-math.inf, math.inf, "(]"),
     "increment": (1, math.inf, "[)"),
     "lagrange_thresh": FINITE,
     "low": (-math.inf, math.inf, "[)"),
     "max_alpha": (0, math.inf, "(]"),
-    "min_alpha": _WEIGHT,
-    "min_q_weight": _WEIGHT,
-    "noise_clip": _LIMIT,
+    "min_alpha": NON_NEGATIVE,
+    "min_q_weight": NON_NEGATIVE,
+    "noise_clip": LIMIT,
     "period": (1, math.inf, "[)"),
-    "policy_noise": _WEIGHT,
+    "policy_noise": NON_NEGATIVE,
     "support": FINITE,
     "target_entropy": FINITE,
-    "target_entropy_weight": _FRACTION,
-    "tau": _FRACTION,
-    "temperature": _WEIGHT,
+    "target_entropy_weight": FRACTION,
+    "tau": FRACTION,
+    "temperature": NON_NEGATIVE,
 }
 _ORDERED = (("low", "high"), ("min_alpha", "max_alpha"))
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jrl._common.counts import check_count
+from jrl._common.ranges import Range
 from jrl.batch import Batch, Scalar, get
 from jrl.distributions import Categorical
-from jrl.losses._checks import Range, checked
+from jrl.losses._checks import checked
 from jrl.losses._pieces import Distance, Loss, Nets, Reduction, clear_padding, distance, summarize
 from jrl.losses._roles import masked_policy, stored_action, stored_log_prob, trainable
 

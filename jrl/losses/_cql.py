@@ -8,9 +8,10 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jrl._common.counts import check_count
+from jrl._common.ranges import FINITE, POSITIVE
 from jrl.batch import Batch, History, Scalar, get, per_sample
 from jrl.distributions import Distribution
-from jrl.losses._checks import FINITE, POSITIVE, checked
+from jrl.losses._checks import checked
 from jrl.losses._dqn import best_next_q
 from jrl.losses._pieces import (
     OFF_POLICY_STATIC,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from jrl._common.ranges import check_choice
 from jrl.batch import Batch, Scalar, get
 from jrl.losses._checks import checked
 from jrl.losses._cloning import flow_error, sample_flow
@@ -17,7 +18,6 @@ from jrl.losses._pieces import (
     Nets,
     Reduction,
     batch_mean,
-    check_option,
     clear_padding,
     critic_terms,
     ensemble_q,
@@ -71,7 +71,7 @@ def fql(
         low: The action's lower bound. The flow's action is clipped, and so is what a critic sees.
         high: Its upper bound.
     """
-    check_option("q_aggregation", q_aggregation, Aggregation)
+    check_choice(q_aggregation, "q_aggregation", Aggregation)
     batch, (flow_key, actor_key, next_key) = clear_padding(batch), jax.random.split(key, 3)
     observation, next_observation = get(batch, "observation"), get(batch, "next.observation")
     loss_flow = flow_error(trainable(nets, "flow"), batch, flow_key)

@@ -1,13 +1,13 @@
 """The pieces that losses are made of."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jrl._common.ranges import check_range
+from jrl._common.ranges import check_choice, check_range
 from jrl.batch import Batch, Scalar, Shape, align, get, padding_mask, per_sample
 from jrl.estimators import td0
 
@@ -36,7 +36,7 @@ def td_target(batch: Batch, next_value: jax.Array, *, gamma: Scalar = 0.99) -> j
 
 def distance(error: jax.Array, loss_function: Distance = "l2") -> jax.Array:
     """|x| (`"l1"`), x² (`"l2"`), or x²/2 within ±1 and |x| − ½ beyond (`"smooth_l1"`)."""
-    check_option("loss_function", loss_function, Distance)
+    check_choice(loss_function, "loss_function", Distance)
     if loss_function == "l2":
         return jnp.square(error)
     size = error * jnp.sign(error)  # Unlike `abs`, it has no slope at 0.
@@ -147,7 +147,7 @@ def critic_terms(
     q: jax.Array, target: jax.Array, batch: Batch, loss_function: Distance, priority: Distance
 ) -> tuple[jax.Array, jax.Array]:
     """For each sample, Σᵢ d(Qᵢ − y) and the priority. `q` is `[E, ...]`."""
-    check_option("priority", priority, Distance)
+    check_choice(priority, "priority", Distance)
     error = q - per_sample(target, q.shape[1:], "the TD target")
     td_error = on_valid(distance(stop_gradient(error), priority).max(0), batch)
     return distance(error, loss_function).sum(0), td_error
@@ -163,7 +163,7 @@ def summarize(
     reduction: Reduction = "mean",
 ) -> Loss:
     """Reduce each per-sample term and add them up. The diagnostics join `info` as constants."""
-    check_option("reduction", reduction, Reduction)
+    check_choice(reduction, "reduction", Reduction)
 
     def reduce(term: jax.Array) -> jax.Array:
         if reduction == "mean":
@@ -216,8 +216,3 @@ def check_ensemble(q: jax.Array, shape: Shape) -> jax.Array:
             f"'critic' returned shape {q.shape}; expected an ensemble axis, then {shape}"
         )
     return q
-
-
-def check_option(name: str, value: str, choices: Any) -> None:
-    if value not in get_args(choices):
-        raise ValueError(f"'{name}' is {value!r}; expected one of {get_args(choices)}")

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jrl._common.counts import check_count
+from jrl._common.ranges import check_choice
 from jrl.batch import Batch, Scalar, get
 from jrl.losses._checks import checked
 from jrl.losses._pieces import (
@@ -14,7 +15,6 @@ from jrl.losses._pieces import (
     Loss,
     Nets,
     Reduction,
-    check_option,
     clear_padding,
     critic_terms,
     ensemble_q,
@@ -62,7 +62,7 @@ def redq(
         form: `"paper"` sums `loss_qvalue` over the critics and has log α for α in `loss_alpha`,
             as the authors' code does. That code also has no `min_alpha` or `max_alpha`.
     """
-    check_option("form", form, Form)
+    check_choice(form, "form", Form)
     batch, (subset_key, key, next_key) = clear_padding(batch), jax.random.split(key, 3)
     tuning = target_entropy, fixed_alpha, min_alpha, max_alpha
     actor = soft_actor(nets, batch, key, *tuning, combine=jnp.mean, in_log_space=form == "paper")

@@ -19,9 +19,10 @@ from jrl.networks._batch_norm import (
     BatchNorm,
     BatchRenorm,
     call_and_update,
-    has_statistics,
     with_statistics,
 )
+from jrl.networks._batch_norm import has_statistics as has_statistics
+from jrl.networks._builders import is_vector as is_vector
 from jrl.networks._builders import make_actor, make_critics, make_encoder, make_q, make_value
 from jrl.networks._cells import GRUCell, LSTMCell
 from jrl.networks._cloning import ChunkActor, EachStep, OneStepActor, VectorField
@@ -43,10 +44,14 @@ from jrl.networks._images import NotAnImage, is_image
 from jrl.networks._joint import JointActor
 from jrl.networks._mlp import MLP, Activation
 from jrl.networks._precision import ComputeDtype
-from jrl.networks._recurrent import Cell, Recurrent, memories
-from jrl.networks._roles import Networks, check_pure
-from jrl.networks._shared import SharedEncoder, encode_once
-from jrl.networks._stochastic import Dropout, NoisyLinear, Stochastic, is_stochastic, rekey
+from jrl.networks._recurrent import Cell, Recurrent
+from jrl.networks._recurrent import memories as memories
+from jrl.networks._roles import Networks
+from jrl.networks._roles import check_pure as check_pure
+from jrl.networks._shared import SharedEncoder
+from jrl.networks._shared import encode_once as encode_once
+from jrl.networks._stochastic import Dropout, NoisyLinear, Stochastic, rekey
+from jrl.networks._stochastic import is_stochastic as is_stochastic
 from jrl.networks._teams import CentralValue, QMixer, TeamActor, TeamQ, TeamValue, VDNMixer
 
 __all__ = [
@@ -94,18 +99,13 @@ __all__ = [
     "Value",
     "VectorField",
     "call_and_update",
-    "check_pure",
     "convolve",
-    "encode_once",
-    "has_statistics",
     "is_image",
-    "is_stochastic",
     "make_actor",
     "make_critics",
     "make_encoder",
     "make_q",
     "make_value",
-    "memories",
     "rekey",
     "with_compute_dtype",
     "with_statistics",

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, TypeAlias, Unpack
 
 from flax import nnx
 
 from jrl._common.counts import check_count
+from jrl._common.ranges import check_choice
 from jrl.batch import CRITIC_ONLY
 from jrl.networks._actors import (
     BoundedGaussianActor,
@@ -33,6 +34,8 @@ from jrl.networks._mlp import Features, MLPOptions
 from jrl.networks._recurrent import Cell, Recurrent
 from jrl.specs import Box, Discrete, Spec
 
+ActorKind: TypeAlias = Literal["squashed", "gaussian", "bounded", "deterministic"]
+
 _CHOICE = "one Discrete action"
 _VECTOR = "a Box action that is a vector of floats"
 
@@ -41,7 +44,7 @@ def make_actor(
     observation_spec: Spec,
     action_spec: Spec,
     *,
-    kind: Literal["squashed", "gaussian", "bounded", "deterministic"] = "squashed",
+    kind: ActorKind = "squashed",
     memory: int | None = None,
     cell: Cell = "gru",
     name: str = "actor",
@@ -79,16 +82,15 @@ def make_actor(
         >>> type(actor).__name__
         'TanhGaussianActor'
     """
-    if kind not in (kinds := ("squashed", "gaussian", "bounded", "deterministic")):
-        raise ValueError(f"'kind' is {kind!r}; expected one of {kinds}")
+    check_choice(kind, "kind", ActorKind)
     inputs = _inputs(observation_spec, options, memory, cell, name, acts=True)
     if kind != "deterministic" and _is_choice(action_spec):
         return CategoricalActor(inputs, action_spec.n, **options)
     if kind == "gaussian":
-        if _is_vector(action_spec):
+        if is_vector(action_spec):
             return GaussianActor(inputs, action_spec.shape[0], **options)
         return JointActor(inputs, action_spec, **options)
-    if not _is_vector(action_spec):
+    if not is_vector(action_spec):
         needed = _VECTOR if kind == "deterministic" else f"{_CHOICE}, or {_VECTOR}"
         raise ValueError(f"a {kind} actor needs {needed}; got {action_spec}")
     heads: dict[str, Any] = {"squashed": TanhGaussianActor, "bounded": BoundedGaussianActor}
@@ -120,7 +122,7 @@ def make_critics(
     heads: tuple[Any, Any]
     if _is_choice(action_spec):
         heads, size = (Q, QuantileQ), action_spec.n
-    elif _is_vector(action_spec):
+    elif is_vector(action_spec):
         heads, size = (Critic, QuantileCritic), action_spec.shape[0]
     else:
         raise ValueError(f"a critic needs {_CHOICE}, or {_VECTOR}; got {action_spec}")
@@ -210,7 +212,7 @@ def encoder_for(spec: Spec, options: MLPOptions, acts: bool = False) -> int | Fe
         return Select(sorted(shown), encoder_for(shown, options))
     if "rngs" not in options:
         raise TypeError("'rngs' is missing; pass rngs=nnx.Rngs(seed)")
-    if _is_vector(spec):
+    if is_vector(spec):
         return spec.shape[0]
     return Encoder(
         spec,
@@ -220,7 +222,8 @@ def encoder_for(spec: Spec, options: MLPOptions, acts: bool = False) -> int | Fe
     )
 
 
-def _is_vector(spec: Spec) -> bool:
+def is_vector(spec: Spec) -> bool:
+    """Whether it is one vector of floats."""
     return isinstance(spec, Box) and len(spec.shape) == 1 and spec.dtype.kind == "f"
 
 

@@ -1,20 +1,19 @@
 """Choosing the precision of a whole network."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 from flax import nnx
 
 from jrl.networks._convolution import layer_convolution, mixed_layer_convolution
+from jrl.networks._layers import Tree, copy
 from jrl.networks._precision import ComputeDtype, is_mixed, mixed_dot
 from jrl.networks._roles import Networks
-
-T = TypeVar("T")
 
 _CONVOLUTIONS = (jax.lax.conv_general_dilated, layer_convolution, mixed_layer_convolution)
 
 
-def with_compute_dtype(net: T, compute_dtype: ComputeDtype) -> T:
+def with_compute_dtype(net: Tree, compute_dtype: ComputeDtype) -> Tree:
     """A copy of any network, whose `nnx.Linear` and `nnx.Conv` layers multiply in this dtype.
 
     With `"bfloat16"`, their inputs and weights are rounded for each product, in the gradient too.
@@ -26,7 +25,7 @@ def with_compute_dtype(net: T, compute_dtype: ComputeDtype) -> T:
         >>> net.kernel.dtype, net(jax.numpy.ones(3)).dtype
         (dtype('float32'), dtype('float32'))
     """
-    net = jax.tree.map(lambda leaf: leaf, net)
+    net = copy(net)
     roles = vars(net) if isinstance(net, Networks) else {"the network": net}
     for name, role in roles.items():
         layers = set_compute_dtype(role, compute_dtype)

@@ -3,14 +3,14 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, Required, Self, TypeAlias, TypedDict, Unpack, get_args
+from typing import Any, Literal, Protocol, Required, Self, TypeAlias, TypedDict, Unpack
 
 import jax
 import numpy as np
 from flax import nnx
 
 from jrl._common.counts import check_count
-from jrl._common.ranges import check_range
+from jrl._common.ranges import check_choice, check_range
 from jrl.batch import History
 from jrl.networks._batch_norm import BatchNorm, BatchRenorm, call_and_update
 from jrl.networks._compute_dtype import set_compute_dtype
@@ -19,7 +19,7 @@ from jrl.networks._recurrent import memories
 from jrl.networks._stochastic import Dropout, NoisyLinear
 
 Activation: TypeAlias = Literal["relu", "tanh", "elu", "gelu", "silu", "leaky_relu", "mish"]
-BatchNormKind: TypeAlias = Literal["batch", "renorm", "crossq"] | None
+BatchNormKind: TypeAlias = Literal["batch", "renorm", "crossq", None]
 
 _BATCH_NORMS: dict[str, Callable[[int], BatchNorm]] = {
     "batch": BatchNorm,
@@ -77,10 +77,7 @@ class MLP(Updatable):
         compute_dtype: ComputeDtype = "float32",
         rngs: nnx.Rngs,
     ) -> None:
-        if activation not in get_args(Activation):
-            raise ValueError(
-                f"'activation' is {activation!r}; expected one of {get_args(Activation)}"
-            )
+        check_choice(activation, "activation", Activation)
         if not np.ndim(hidden):
             raise ValueError(
                 f"'hidden' is {hidden!r}; expected a tuple of widths, such as (64, 64)"
@@ -88,10 +85,7 @@ class MLP(Updatable):
         hidden = [check_count(width, "hidden") for width in hidden]
         check_range(output_scale, "output_scale", ends="()")
         check_range(dropout, "dropout", 0, 1, "[)")
-        if batch_norm not in (None, *_BATCH_NORMS):
-            raise ValueError(
-                f"'batch_norm' is {batch_norm!r}; expected 'batch', 'renorm', 'crossq' or None"
-            )
+        check_choice(batch_norm, "batch_norm", BatchNormKind)
         if batch_norm and layer_norm:
             raise ValueError("'layer_norm' and 'batch_norm' are both set; choose one")
         self.in_features, self.out_features = int(in_features), int(out_features)

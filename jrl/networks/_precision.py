@@ -1,19 +1,18 @@
 """Mixed precision: products of bfloat16 numbers, between float32 weights and results."""
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
+
+from jrl._common.ranges import check_choice
 
 ComputeDtype: TypeAlias = Literal["float32", "bfloat16"]
 
 
 def is_mixed(compute_dtype: ComputeDtype) -> bool:
     """Whether it asks for bfloat16. An unknown name raises."""
-    if not isinstance(compute_dtype, str) or compute_dtype not in get_args(ComputeDtype):
-        raise ValueError(
-            f"'compute_dtype' is {compute_dtype!r}; expected one of {get_args(ComputeDtype)}"
-        )
+    check_choice(compute_dtype, "compute_dtype", ComputeDtype)
     return compute_dtype == "bfloat16"
 
 

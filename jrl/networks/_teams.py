@@ -4,8 +4,9 @@ A team's observation and action are dicts by agent name. An entry of the observa
 agent's is the global state. Values with an agent axis follow the order of the sorted names.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, Unpack
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -92,18 +93,18 @@ class _SharedCell(GatedCell):
 class _Grouped(nnx.Module):
     """For each group of agents one head, which runs on each member's own observation."""
 
+    _role: ClassVar[str]
+
     def __init__(
         self,
         observation_spec: Spec,
         action_spec: Spec,
-        make_head: Callable[[Box, Spec], Any],
-        share_weights: bool,
-        agent_ids: bool,
-        memory: int | None,
-        cell: Cell,
-        name: str,
-        options: MLPOptions,
-        acts: bool = True,
+        *,
+        share_weights: bool = True,
+        agent_ids: bool = True,
+        memory: int | None = None,
+        cell: Cell = "gru",
+        **options: Unpack[MLPOptions],
     ) -> None:
         groups: dict[Any, list[str]] = {}
         for agent in agent_names(observation_spec, action_spec):
@@ -113,13 +114,17 @@ class _Grouped(nnx.Module):
         self.encoders: nnx.List[Any] = nnx.List()
         self.heads: nnx.List[Any] = nnx.List()
         for i, names in enumerate(self.groups):
-            own = encoder_for(observation_spec[names[0]], options, acts)
+            own = encoder_for(observation_spec[names[0]], options, acts=self._role != "value")
             members = _Members(names, own, agent_ids)
             shared = cell if memory is None else _shared(cell, len(names))
-            encoder: Any = with_memory(members, options, memory, shared, f"{name}_{i}")
+            encoder: Any = with_memory(members, options, memory, shared, f"{self._role}_{i}")
             self.encoders.append(encoder)
             features = Box((encoder.out_features // len(names),))
-            self.heads.append(make_head(features, action_spec[names[0]]))
+            self.heads.append(self._head(features, action_spec[names[0]], options))
+
+    @abc.abstractmethod
+    def _head(self, features: Box, action_spec: Spec, options: MLPOptions) -> Any:
+        """The network of one group."""
 
     def _outputs(self, observation: Any) -> tuple[list[Any], int]:
         """Each group's results `[..., size, ...]`, and how many batch axes they have."""
@@ -158,22 +163,10 @@ class TeamActor(_Grouped):
         (('a', 'b'), ('c',))
     """
 
-    def __init__(
-        self,
-        observation_spec: Spec,
-        action_spec: Spec,
-        *,
-        share_weights: bool = True,
-        agent_ids: bool = True,
-        memory: int | None = None,
-        cell: Cell = "gru",
-        **options: Unpack[MLPOptions],
-    ) -> None:
-        def head(features: Box, action: Spec) -> Any:
-            return make_actor(features, action, kind="gaussian", **options)
+    _role = "actor"
 
-        settings = share_weights, agent_ids, memory, cell, "actor", options
-        super().__init__(observation_spec, action_spec, head, *settings)
+    def _head(self, features: Box, action_spec: Spec, options: MLPOptions) -> Any:
+        return make_actor(features, action_spec, kind="gaussian", **options)
 
     def __call__(self, observation: Any) -> PerAgent:
         parts, batch_axes = self._outputs(observation)
@@ -186,22 +179,10 @@ class TeamValue(_Grouped):
     This is IPPO's critic. The arguments are those of `TeamActor`.
     """
 
-    def __init__(
-        self,
-        observation_spec: Spec,
-        action_spec: Spec,
-        *,
-        share_weights: bool = True,
-        agent_ids: bool = True,
-        memory: int | None = None,
-        cell: Cell = "gru",
-        **options: Unpack[MLPOptions],
-    ) -> None:
-        def head(features: Box, action: Spec) -> Any:
-            return make_value(features, **options)
+    _role = "value"
 
-        settings = share_weights, agent_ids, memory, cell, "value", options
-        super().__init__(observation_spec, action_spec, head, *settings, acts=False)
+    def _head(self, features: Box, action_spec: Spec, options: MLPOptions) -> Any:
+        return make_value(features, **options)
 
     def __call__(self, observation: Any) -> jax.Array:
         return side_by_side(self._outputs(observation)[0], self.groups)
@@ -213,27 +194,19 @@ class TeamQ(_Grouped):
     The arguments are those of `TeamActor`, and `make_q`'s `dueling`.
     """
 
+    _role = "q"
+
     def __init__(
-        self,
-        observation_spec: Spec,
-        action_spec: Spec,
-        *,
-        dueling: bool = False,
-        share_weights: bool = True,
-        agent_ids: bool = True,
-        memory: int | None = None,
-        cell: Cell = "gru",
-        **options: Unpack[MLPOptions],
+        self, observation_spec: Spec, action_spec: Spec, *, dueling: bool = False, **options: Any
     ) -> None:
         for agent in agent_names(observation_spec, action_spec):
             if not isinstance(action := action_spec[agent], Discrete) or action.shape:
                 raise ValueError(f"'action.{agent}' is {action}; Q needs one Discrete action")
+        self.dueling = dueling
+        super().__init__(observation_spec, action_spec, **options)
 
-        def head(features: Box, action: Spec) -> Any:
-            return make_q(features, action, dueling=dueling, **options)
-
-        settings = share_weights, agent_ids, memory, cell, "q", options
-        super().__init__(observation_spec, action_spec, head, *settings)
+    def _head(self, features: Box, action_spec: Spec, options: MLPOptions) -> Any:
+        return make_q(features, action_spec, dueling=self.dueling, **options)
 
     def __call__(self, observation: Any) -> dict[str, jax.Array]:
         values, batch_axes = self._outputs(observation)

@@ -182,8 +182,8 @@ def test_numbers_are_traced_and_sizes_static():
 @pytest.mark.parametrize(
     ("agent", "action_spec", "message"),
     [
-        (DQN(), Box((1,)), "DQN needs one Discrete action"),
-        (TD3(), Discrete(2), "TD3 needs a vector of floats"),
+        (DQN(), Box((1,)), "a Q network needs one Discrete action"),
+        (TD3(), Discrete(2), "a deterministic actor needs .* a vector of floats"),
         (SAC(), Box((1,)), "finite bounds"),
         (PPO(epochs=0), Discrete(2), "'epochs' is 0"),
         (PPO(activation="swish"), Discrete(2), "'activation' is 'swish'"),

@@ -135,7 +135,7 @@ def test_the_reward_to_go_of_a_dataset_follows_its_episodes():
         (CrossQ(), True, "CrossQ needs a vector of floats"),
         (TQC(), True, "TQC needs a vector of floats"),
         (SAC(sub_sample_len=2), True, "SAC with 'sub_sample_len' needs a vector of floats"),
-        (PQN(), False, "PQN needs one Discrete action"),
+        (PQN(), False, "a Q network needs one Discrete action"),
         (CrossQ(memory=4), False, "'memory' would be ignored"),
         (CrossQ(layer_norm=True), False, "'layer_norm' would be ignored"),
         (DQN(support=(0, 1, 3), n_quantiles=3), True, "unless 'support' is set to None"),

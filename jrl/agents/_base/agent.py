@@ -1,7 +1,6 @@
 """What all agents share: their settings, their hooks, and one gradient step."""
 
 import abc
-import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Literal, Self, TypeAlias
@@ -14,13 +13,11 @@ from jax.tree_util import Partial
 
 from jrl._common import moments as _moments
 from jrl._common.acting import FrozenPolicy
-from jrl._common.counts import check_count
 from jrl._common.fixed import as_leaves
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FRACTION, NON_NEGATIVE
 from jrl.agents import policies
 from jrl.agents._base.parameters import ByRole, Params, trainable, with_trainable
-from jrl.agents._base.presets import PRESETS
-from jrl.agents._base.settings import Settings, static
+from jrl.agents._base.settings import Need, Settings, check_widths, needing, static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar, align, get, padding_mask, shard_batch
 from jrl.collectors import Policy
@@ -32,18 +29,20 @@ from jrl.networks import (
     check_pure,
     has_statistics,
     is_stochastic,
+    make_encoder,
     memories,
     rekey,
     with_compute_dtype,
     with_statistics,
 )
-from jrl.specs import Box, Spec
+from jrl.specs import Box, Discrete, Spec
 
 Experience: TypeAlias = tuple[Literal["rollouts", "replay", "data"], ...]
+Presets: TypeAlias = dict[str, dict[str, Any]]
 
 _OBSERVATION_CLIP = 10.0
 _MOST_UPDATES = 2**31 - 1
-_MEMORY_SETTINGS = ("memory", "cell", "sequence_length", "burn_in")
+NO_ENV = "there is no env when it learns from data"
 
 
 class Agent(Settings, abc.ABC):
@@ -55,6 +54,7 @@ class Agent(Settings, abc.ABC):
     Attributes:
         learns_from: What `jrl.train` may feed it: its latest `"rollouts"`, a `"replay"` buffer
             that it fills from an env, or stored `"data"`. A class declares this.
+        PRESETS: Settings for families of tasks, by name. A class declares these too.
         networks: Your own networks, in place of those that `make_networks` builds. They are copied.
             Give a function `(observation_spec, action_spec, key) -> nets`, so that seeds differ.
         hidden: The widths of the MLPs that the agent builds.
@@ -76,20 +76,22 @@ class Agent(Settings, abc.ABC):
     """
 
     learns_from: ClassVar[Experience] = ()
+    # To change a default or a preset, enter it in `changed_defaults`, so that stored runs resume.
+    PRESETS: ClassVar[Presets] = {}
 
     networks: Any = None
-    hidden: tuple[int, ...] = static((256, 256))
-    activation: Activation = static("relu")
+    hidden: tuple[int, ...] = static((256, 256), needs="make_networks")
+    activation: Activation = static("relu", needs="make_networks")
     layer_norm: bool = static(False)
-    memory: int | None = static(None)
-    cell: Cell = static("gru")
+    memory: int | None = static(None, least=1, needs=("make_networks", "memory"))
+    cell: Cell = static("gru", needs=("make_networks", "memory"))
     compute_dtype: ComputeDtype = static("float32")
     normalize_observations: bool = static(False)
     optimizer: Any = static(None)
-    learning_rate: Scalar | optax.Schedule = 3e-4
-    max_grad_norm: Scalar | None = None
+    learning_rate: Scalar | optax.Schedule = traced(3e-4, NON_NEGATIVE)
+    max_grad_norm: Scalar | None = traced(None, (0, math.inf, "(]"))
     anneal: bool = static(False)
-    gamma: Scalar = 0.99
+    gamma: Scalar = traced(0.99, FRACTION)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,10 +116,9 @@ class Agent(Settings, abc.ABC):
         return cls(**presets[name] | settings)
 
     @classmethod
-    def presets(cls) -> dict[str, dict[str, Any]]:
+    def presets(cls) -> Presets:
         """The settings of each preset. A class of your own has those of the one that it extends."""
-        ours = next(base for base in cls.__mro__ if base.__module__.startswith("jrl."))
-        return {name: dict(preset) for name, preset in PRESETS.get(ours.__name__, {}).items()}
+        return {name: dict(preset) for name, preset in cls.PRESETS.items()}
 
     def init(self, key: jax.Array, observation_spec: Spec, action_spec: Spec) -> AgentState:
         """Build the first state. No two of its arrays are one, so it can be donated."""
@@ -179,6 +180,14 @@ class Agent(Settings, abc.ABC):
             options |= {"memory": self.memory, "cell": self.cell}
         return options | {"layer_norm": self.layer_norm, "rngs": rngs}
 
+    def _encoder_and_mlp_options(
+        self, observation_spec: Spec, rngs: nnx.Rngs, role: str
+    ) -> tuple[Any, dict[str, Any]]:
+        """The two arguments of a head that no `make_*` function builds."""
+        options = self.mlp_options(rngs)
+        memory = {key: options.pop(key) for key in ("memory", "cell") if key in options}
+        return make_encoder(observation_spec, name=role, rngs=rngs, **memory), options
+
     def make_targets(self, nets: Nets) -> Nets:
         """The networks that have delayed copies, or None."""
         return None
@@ -195,7 +204,10 @@ class Agent(Settings, abc.ABC):
         """The optimiser of one role."""
         if isinstance(self.optimizer, ByRole):
             return self.optimizer.for_role(role)
-        return self.optimizer or optax.adam(self.learning_rate)
+        return self.optimizer or self._default_optimizer()
+
+    def _default_optimizer(self) -> optax.GradientTransformation:
+        return optax.adam(self.learning_rate)
 
     def make_policy(self, state: AgentState, explore: bool, progress: Scalar) -> Policy:
         """How to act on observations as the loss sees them. See `jrl.agents.policies`."""
@@ -262,22 +274,14 @@ class Agent(Settings, abc.ABC):
         state = state.replace(
             nets=with_trainable(state.nets, params),
             optimizer=optimizer,
+            # The int32 must not overflow, and must stay past any warm-up that is counted by it.
             updates=jnp.where(state.updates == _MOST_UPDATES, 2**30, state.updates + 1),
         )
         return state.replace(extra=self.update_extra(state, info)), info
 
     def check_settings(self) -> None:
-        """Raise `ValueError` for a setting outside its range. Traced numbers pass."""
-        if not isinstance(self.hidden, tuple):
-            raise ValueError(f"'hidden' is {self.hidden!r}; expected widths such as (256, 256)")
-        for width in self.hidden:
-            check_count(width, "hidden")
-        if self.memory is not None:
-            check_count(self.memory, "memory")
-        if not callable(self.learning_rate):
-            check_range(self.learning_rate, "learning_rate", 0, math.inf, "[)")
-        check_range(self.max_grad_norm, "max_grad_norm", 0, math.inf, "(]")
-        check_range(self.gamma, "gamma", 0, 1)
+        super().check_settings()
+        check_widths(self.hidden, "hidden")
         if self.normalize_observations and type(self).policy is not Agent.policy:
             raise ValueError(
                 f"{type(self).__name__} overrides 'policy', which applies "
@@ -289,11 +293,14 @@ class Agent(Settings, abc.ABC):
 
         `jrl.train` refuses those of them that are not at their defaults.
         """
-        ignored: dict[str, str] = {}
-        if self.networks is not None:
-            ignored |= dict.fromkeys(
-                ("hidden", "activation", "memory", "cell"), "'networks' is given"
-            )
+        discrete = isinstance(action_spec, Discrete)
+        lacks: dict[Need, str | Literal[False]] = {
+            "make_networks": self.networks is not None and "'networks' is given",
+            "env": not online and NO_ENV,
+            "continuous": discrete and "the action is discrete",
+            "discrete": not discrete and "the action is continuous",
+        }
+        ignored = {x.name: why for need, why in lacks.items() if why for x in needing(self, need)}
         if self.optimizer is not None:
             ignored["learning_rate"] = "'optimizer' is given, and has its own"
         elif callable(self.learning_rate) and self.anneal:
@@ -321,20 +328,13 @@ class Agent(Settings, abc.ABC):
         return _own_arrays(nets)
 
     def _refuse_memory_settings(self) -> None:
-        for field in dataclasses.fields(self):
-            ours = field.name in _MEMORY_SETTINGS and is_declared_here(type(self), field.name)
-            if ours and getattr(self, field.name) != field.default:
+        for field in needing(self, "memory"):
+            if getattr(self, field.name) != field.default:
                 raise ValueError(
                     f"'{field.name}' would be ignored, since the networks have no memory. Set "
                     "'memory', which reaches those that are built with the agent's 'mlp_options', "
                     "or build your own with a jrl.networks.Recurrent."
                 )
-
-
-def is_declared_here(cls: type, name: str) -> bool:
-    """Whether a setting is jrl's, and not one of the same name in a user's class."""
-    owner = next(base for base in cls.__mro__ if name in vars(base))
-    return owner.__module__.startswith("jrl.")
 
 
 def _as_target(leaf: jax.Array) -> jax.Array:

@@ -1,17 +1,15 @@
 """The bases of agents that learn from stored transitions."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 
 from jrl import losses
-from jrl._common.counts import check_count
-from jrl._common.ranges import check_range
-from jrl.agents._base.agent import Agent, Experience, is_declared_here
-from jrl.agents._base.settings import static
+from jrl._common.ranges import FRACTION, POSITIVE
+from jrl.agents._base.agent import Agent, Experience
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar, as_history
 from jrl.datasets import Dataset
@@ -19,8 +17,6 @@ from jrl.losses import Info, Nets
 from jrl.networks import Networks, memories
 from jrl.replay import FrameStack, Goals, Sampler, Uniform
 from jrl.specs import Spec
-
-NO_ENV = "there is no env when it learns from data"
 
 
 class OfflineAgent(Agent):
@@ -37,10 +33,10 @@ class OfflineAgent(Agent):
 
     learns_from: ClassVar[Experience] = ("data",)
 
-    batch_size: int = static(256)
-    sequence_length: int = static(16)
-    burn_in: int = static(4)
-    tau: Scalar = 0.005
+    batch_size: int = static(256, least=1)
+    sequence_length: int = static(16, least=1, needs="memory")
+    burn_in: int = static(4, least=0, needs="memory")
+    tau: Scalar = traced(0.005, FRACTION)
     goals: Goals | None = None
 
     @property
@@ -57,10 +53,7 @@ class OfflineAgent(Agent):
         With memory the batch is `[B, T]`, and the first `burn_in` steps have no `td_error`.
         """
         state = self.observe(state, batch)
-        batch = self.normalize(state, batch)
-        if memories(state.nets):
-            batch = as_history(batch, burn_in=self.burn_in)
-        return self.learn(state, batch, key, progress)
+        return self.learn(state, self._for_loss(state, batch), key, progress)
 
     def learn(
         self, state: AgentState, batch: Batch, key: jax.Array, progress: Scalar
@@ -71,14 +64,15 @@ class OfflineAgent(Agent):
 
     def validate(self, state: AgentState, batch: Batch, key: jax.Array) -> jax.Array:
         """The total loss on a batch of raw data, without dropout and without learning from it."""
+        return self.loss(state, self._for_loss(state, batch), key)[0]
+
+    def _for_loss(self, state: AgentState, batch: Batch) -> Batch:
         batch = self.normalize(state, batch)
-        if memories(state.nets):
-            batch = as_history(batch, burn_in=self.burn_in)
-        return self.loss(state, batch, key)[0]
+        return as_history(batch, burn_in=self.burn_in) if memories(state.nets) else batch
 
     def make_samples(self, dataset: Dataset) -> Any:
         """What batches are drawn from, given a dataset: itself, or for instance its `windows`."""
-        return dataset.with_goals(self.goals) if isinstance(self.goals, Goals) else dataset
+        return dataset if self.goals is None else dataset.with_goals(self.goals)
 
     def make_targets(self, nets: Nets) -> Nets:
         return select_roles(nets, "critic", "q")
@@ -89,13 +83,9 @@ class OfflineAgent(Agent):
 
     def check_settings(self) -> None:
         super().check_settings()
-        check_count(self.batch_size, "batch_size")
-        check_count(self.sequence_length, "sequence_length")
-        check_count(self.burn_in, "burn_in", 0)
-        check_range(self.tau, "tau", 0, 1)
         if isinstance(self.goals, Goals):
             self.goals.check()
-        elif self.goals is not None and is_declared_here(type(self), "goals"):
+        elif self.goals is not None:
             raise ValueError(f"'goals' is {self.goals!r}; expected a jrl.replay.Goals")
 
 
@@ -128,37 +118,24 @@ class OffPolicyAgent(OfflineAgent):
 
     learns_from: ClassVar[Experience] = ("replay", "data")
 
-    buffer_size: int = static(1_000_000)
+    buffer_size: int = static(1_000_000, least=1, needs="env")
     sampler: Sampler | None = None
-    frames: FrameStack | tuple[FrameStack, ...] = static(())
-    n_step: int = static(1)
-    warmup_steps: int = static(1_000)
-    rollout_steps: int = static(1)
-    updates_per_step: float = static(1.0)
-    updates_per_round: int | None = static(None)
+    frames: FrameStack | tuple[FrameStack, ...] = static((), needs="env")
+    n_step: int = static(1, least=1)
+    warmup_steps: int = static(1_000, least=0, needs="env")
+    rollout_steps: int = static(1, least=1, needs="env")
+    updates_per_step: float = static(1.0, POSITIVE, needs="env")
+    updates_per_round: int | None = static(None, least=1, needs="env")
 
     @property
     def n_step_on_data(self) -> int:
         """How many steps a transition spans when it learns from a dataset alone."""
         return self.n_step
 
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_count(self.buffer_size, "buffer_size")
-        check_count(self.n_step, "n_step")
-        check_count(self.warmup_steps, "warmup_steps", 0)
-        check_count(self.rollout_steps, "rollout_steps")
-        check_range(self.updates_per_step, "updates_per_step", 0, math.inf, "()")
-        if self.updates_per_round is not None:
-            check_count(self.updates_per_round, "updates_per_round")
-
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
         if online and self.updates_per_round is not None:
             ignored["updates_per_step"] = "'updates_per_round' is given"
-        if online:
-            return ignored
-        if not isinstance(self.sampler, Uniform):
+        if not online and not isinstance(self.sampler, Uniform):
             ignored["sampler"] = "data is sampled uniformly"
-        names = ("buffer_size", "frames", "warmup_steps", "rollout_steps", "updates_per_step")
-        return ignored | dict.fromkeys((*names, "updates_per_round"), NO_ENV)
+        return ignored

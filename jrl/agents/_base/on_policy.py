@@ -8,12 +8,11 @@ import optax
 from flax import nnx
 from jax.tree_util import Partial
 
-from jrl._common.counts import check_count
 from jrl._common.permutation import permutation
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FINITE, FRACTION, NON_NEGATIVE
 from jrl.agents import policies
 from jrl.agents._base.agent import Agent
-from jrl.agents._base.settings import static
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, History, Scalar, as_history, get, padding_mask, per_sample
 from jrl.collectors import Policy
@@ -47,13 +46,13 @@ class OnPolicyAgent(Agent):
     learning_rate: Scalar | optax.Schedule = 1e-3
     max_grad_norm: Scalar | None = 0.5
     anneal: bool = True
-    rollout_steps: int = static(128)
-    epochs: int = static(1)
-    minibatches: int = static(1)
-    sequence_length: int = static(16)
-    lmbda: Scalar = 0.95
-    entropy_coeff: Scalar = 0.0
-    critic_coeff: Scalar = 0.5
+    rollout_steps: int = static(128, least=1)
+    epochs: int = static(1, least=1)
+    minibatches: int = static(1, least=1)
+    sequence_length: int = static(16, least=1, needs="memory")
+    lmbda: Scalar = traced(0.95, FRACTION)
+    entropy_coeff: Scalar = traced(0.0, FINITE)
+    critic_coeff: Scalar = traced(0.5, NON_NEGATIVE)
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
@@ -140,16 +139,6 @@ class OnPolicyAgent(Agent):
             time_axis=0,
         )
         return {"advantage": advantage, "value_target": target, "state_value": value}
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_count(self.rollout_steps, "rollout_steps")
-        check_count(self.epochs, "epochs")
-        check_count(self.minibatches, "minibatches")
-        check_count(self.sequence_length, "sequence_length")
-        check_range(self.lmbda, "lmbda", 0, 1)
-        check_range(self.entropy_coeff, "entropy_coeff", ends="()")
-        check_range(self.critic_coeff, "critic_coeff", 0, math.inf, "[)")
 
 
 def _cut(rollout: Batch, most: int) -> Batch:

@@ -9,7 +9,7 @@ from flax import nnx
 from jrl import losses
 from jrl.agents._base.settings import static
 from jrl.agents._base.state import AgentState
-from jrl.agents._off_policy.sac import SAC
+from jrl.agents._off_policy.sac import CLASSIC_CONTROL, SAC
 from jrl.batch import Batch
 from jrl.losses import Loss, Nets
 from jrl.specs import Spec
@@ -26,11 +26,14 @@ class CrossQ(SAC):
     """
 
     policy_delay: int = 3
-    batch_norm: Literal["crossq", "renorm", "batch"] = static("crossq")
+    batch_norm: Literal["crossq", "renorm", "batch"] = static("crossq", needs="make_networks")
 
-    @property
-    def _takes_discrete_actions(self) -> bool:
-        return False
+    PRESETS = {
+        "classic_control": CLASSIC_CONTROL,
+        "mujoco": {"critic_hidden": (2048, 2048), "warmup_steps": 5_000},
+    }
+
+    _takes_discrete_actions = False
 
     def mlp_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
         return super().mlp_options(rngs) | {"batch_norm": self.batch_norm}
@@ -38,9 +41,7 @@ class CrossQ(SAC):
     def make_targets(self, nets: Nets) -> Nets:
         return None
 
-    def make_optimizer(self, role: str) -> optax.GradientTransformation:
-        if self.optimizer is not None:
-            return super().make_optimizer(role)
+    def _default_optimizer(self) -> optax.GradientTransformation:
         return optax.adam(self.learning_rate, b1=0.5)
 
     def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
@@ -48,8 +49,6 @@ class CrossQ(SAC):
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
-        if self.networks is not None:
-            ignored["batch_norm"] = "'networks' is given"
         ignored |= dict.fromkeys(("tau", "sub_sample_len"), "CrossQ has no target networks")
         ignored |= dict.fromkeys(("layer_norm", "critic_layer_norm"), "CrossQ has batch renorm")
         return ignored | {"memory": "CrossQ joins s and s' in one batch, which no memory can read"}

@@ -1,6 +1,6 @@
-"""Deep deterministic policy gradient."""
+"""Deep deterministic policy gradient, and TD3, its twin delayed form."""
 
-import math
+from typing import Any
 
 import jax
 import optax
@@ -8,17 +8,16 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from jrl import losses
-from jrl._common.counts import check_count
-from jrl._common.ranges import check_range
+from jrl._common.ranges import LIMIT, NON_NEGATIVE
 from jrl.agents import policies
-from jrl.agents._base.off_policy import NO_ENV, OffPolicyAgent
-from jrl.agents._base.settings import static
+from jrl.agents._base.off_policy import OffPolicyAgent, delaying_the_actor
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
-from jrl.losses import Loss, Nets
+from jrl.losses import Info, Loss, Nets
 from jrl.networks import Networks, make_actor, make_critics
-from jrl.specs import Box, Spec
+from jrl.specs import Spec
 
 
 class DDPG(OffPolicyAgent):
@@ -30,14 +29,11 @@ class DDPG(OffPolicyAgent):
     """
 
     learning_rate: Scalar | optax.Schedule = 1e-3
-    num_critics: int = static(1)
-    exploration_noise: Scalar = 0.1
+    num_critics: int = static(1, least=1, needs="make_networks")
+    exploration_noise: Scalar = traced(0.1, NON_NEGATIVE, needs="env")
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
-        if not isinstance(action_spec, Box):
-            name = type(self).__name__
-            raise ValueError(f"{name} needs a vector of floats to act; got {action_spec}")
         return Networks(
             actor=make_actor(observation_spec, action_spec, kind="deterministic", **options),
             critic=make_critics(observation_spec, action_spec, count=self.num_critics, **options),
@@ -55,13 +51,43 @@ class DDPG(OffPolicyAgent):
     def make_targets(self, nets: Nets) -> Nets:
         return select_roles(nets, "actor", "critic")
 
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_count(self.num_critics, "num_critics")
-        check_range(self.exploration_noise, "exploration_noise", 0, math.inf, "[)")
 
-    def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
-        ignored = super().ignored_settings(action_spec, online)
-        if self.networks is not None:
-            ignored["num_critics"] = "'networks' is given"
-        return ignored if online else ignored | {"exploration_noise": NO_ENV}
+class TD3(DDPG):
+    """Trains `jrl.losses.td3`.
+
+    Attributes:
+        policy_delay: The actor and the targets move once in so many updates. Above 1, `networks`
+            must be a `jrl.Networks`, so that the critic can be told apart.
+        policy_noise: The deviation of the noise on the target action, in halves of its range.
+        noise_clip: That noise's limit.
+    """
+
+    num_critics: int = 2
+    policy_delay: int = static(2, least=1)
+    policy_noise: Scalar = traced(0.2, NON_NEGATIVE)
+    noise_clip: Scalar = traced(0.5, LIMIT)
+
+    PRESETS = {"mujoco": {"learning_rate": 3e-4, "warmup_steps": 25_000}}
+
+    def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
+        return losses.td3(state.nets, state.targets, batch, key, **self.loss_options(state))
+
+    def loss_options(self, state: AgentState) -> dict[str, Any]:
+        """The keywords that `td3` and `td3_bc` share."""
+        return {
+            "gamma": self.gamma,
+            "policy_noise": self.policy_noise,
+            "noise_clip": self.noise_clip,
+            "low": state.bounds[0],
+            "high": state.bounds[1],
+            "scale_noise": True,
+            "loss_function": "l2",
+        }
+
+    def learn(
+        self, state: AgentState, batch: Batch, key: jax.Array, progress: Scalar
+    ) -> tuple[AgentState, Info]:
+        if self.policy_delay == 1:
+            return super().learn(state, batch, key, progress)
+        given = state, batch, key, progress
+        return delaying_the_actor(self, self.policy_delay, super().learn, *given)

@@ -1,4 +1,4 @@
-"""Deep Q-learning."""
+"""Deep Q-learning, and Rainbow."""
 
 import dataclasses
 import math
@@ -12,16 +12,19 @@ from jax.tree_util import Partial
 
 from jrl import losses
 from jrl._common.counts import check_count
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FRACTION, NON_NEGATIVE
 from jrl.agents import policies
-from jrl.agents._base.off_policy import NO_ENV, OffPolicyAgent
-from jrl.agents._base.settings import static
+from jrl.agents._base.off_policy import OffPolicyAgent
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
 from jrl.losses import Distance, Loss, Nets
 from jrl.networks import Networks, make_q
-from jrl.specs import Discrete, Spec
+from jrl.replay import FrameStack, Prioritized, Sampler
+from jrl.specs import Spec
+
+_ATARI = {"hidden": (), "frames": FrameStack(4), "batch_size": 32, "anneal": False}
 
 
 class _OnlineDefault(int):
@@ -37,10 +40,10 @@ class _MeanOfQuantiles:
         return self.nets.q(observation).mean(-2)
 
 
-def falling(epsilon: Scalar, fraction: Scalar, progress: Scalar) -> jax.Array:
-    """The probability of a random action, which falls from 1 over a fraction of the run."""
-    left = jnp.maximum(1 - progress / jnp.maximum(fraction, 1e-9), 0)
-    return epsilon + (1 - epsilon) * left
+def annealed_epsilon(agent: Any, progress: Scalar) -> jax.Array:
+    """The probability of a random action, which falls from 1 over the `exploration_fraction`."""
+    left = jnp.maximum(1 - progress / jnp.maximum(agent.exploration_fraction, 1e-9), 0)
+    return agent.epsilon + (1 - agent.epsilon) * left
 
 
 class DQN(OffPolicyAgent):
@@ -69,14 +72,34 @@ class DQN(OffPolicyAgent):
     rollout_steps: int = 4
     updates_per_step: float = 0.25
     double_dqn: bool = static(True)
-    dueling: bool = static(False)
-    noisy: bool = static(False)
+    dueling: bool = static(False, needs="make_networks")
+    noisy: bool = static(False, needs="make_networks")
     support: tuple[float, float, int] | None = static(None)
-    n_quantiles: int | None = static(None)
+    n_quantiles: int | None = static(None, least=1)
     loss_function: Distance = static("l2")
-    target_period: int | None = None
-    epsilon: Scalar = 0.05
-    exploration_fraction: Scalar = 0.2
+    target_period: int | None = traced(None, (1, math.inf, "[)"))
+    epsilon: Scalar = traced(0.05, FRACTION, needs="env")
+    exploration_fraction: Scalar = traced(0.2, NON_NEGATIVE, needs="env")
+
+    PRESETS = {
+        "classic_control": {
+            "hidden": (64, 64),
+            "n_step": 10,
+            "gamma": 0.995,
+            "dueling": True,
+            "epsilon": 0.1,
+        },
+        "atari": {
+            **_ATARI,
+            "learning_rate": 1e-4,
+            "n_step": 1,
+            "warmup_steps": 50_000,
+            "loss_function": "smooth_l1",
+            "target_period": 2_500,
+            "epsilon": 0.01,
+            "exploration_fraction": 0.1,
+        },
+    }
 
     @property
     def n_step_on_data(self) -> int:
@@ -84,8 +107,6 @@ class DQN(OffPolicyAgent):
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
-        if not isinstance(action_spec, Discrete) or action_spec.shape:
-            raise ValueError(f"{type(self).__name__} needs one Discrete action; got {action_spec}")
         options["n_atoms"] = None if self.support is None else self.support[2]
         options |= {"n_quantiles": self.n_quantiles, "dueling": self.dueling, "noisy": self.noisy}
         return Networks(q=make_q(observation_spec, action_spec, **options))
@@ -107,7 +128,7 @@ class DQN(OffPolicyAgent):
         )
 
     def make_policy(self, state: AgentState, explore: bool, progress: Scalar) -> Policy:
-        epsilon = falling(self.epsilon, self.exploration_fraction, progress) if explore else None
+        epsilon = annealed_epsilon(self, progress) if explore else None
         nets = select_roles(state.nets, "q")
         nets = nets if self.n_quantiles is None else _MeanOfQuantiles(nets)
         return Partial(policies.greedy, nets, self._atoms(), epsilon)
@@ -120,11 +141,6 @@ class DQN(OffPolicyAgent):
 
     def check_settings(self) -> None:
         super().check_settings()
-        check_range(self.epsilon, "epsilon", 0, 1)
-        check_range(self.exploration_fraction, "exploration_fraction", 0, math.inf, "[)")
-        check_range(self.target_period, "target_period", 1, math.inf, "[)")
-        if self.n_quantiles is not None:
-            check_count(self.n_quantiles, "n_quantiles")
         if self.support is None:
             return
         if len(self.support) != 3 or not -math.inf < self.support[0] < self.support[1] < math.inf:
@@ -135,17 +151,36 @@ class DQN(OffPolicyAgent):
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
-        if self.networks is not None:
-            ignored |= dict.fromkeys(("dueling", "noisy"), "'networks' is given")
         if self.n_quantiles is not None:
             ignored["loss_function"] = "with 'n_quantiles' the loss is a quantile regression"
         if self.support is not None:
             ignored["loss_function"] = "with a 'support' the loss is a cross-entropy"
         if self.target_period is not None:
             ignored["tau"] = "'target_period' is given"
-        if not online:
-            ignored |= dict.fromkeys(("epsilon", "exploration_fraction"), NO_ENV)
         return ignored
 
     def _atoms(self) -> jax.Array | None:
         return None if self.support is None else jnp.linspace(*self.support)
+
+
+class Rainbow(DQN):
+    """DQN with six extensions (Hessel et al., 2018), each of which is one of its settings.
+
+    They are `double_dqn`, `dueling`, `noisy`, `support`, `n_step` and a prioritised `sampler`.
+    Choose a `support` that spans the task's discounted returns. The default suits clipped rewards.
+    """
+
+    learns_from = ("replay",)
+
+    sampler: Sampler | None = Prioritized(alpha=0.5, beta=0.4)
+    dueling: bool = True
+    noisy: bool = True
+    support: tuple[float, float, int] | None = (-10.0, 10.0, 51)
+    epsilon: Scalar = 0.0
+    exploration_fraction: Scalar = 0.0
+
+    PRESETS = {
+        "classic_control": {"hidden": (64, 64), "n_step": 10, "support": (0.0, 100.0, 21)},
+        "atari": _ATARI
+        | {"learning_rate": 6.25e-5, "warmup_steps": 20_000, "target_period": 2_000},
+    }

@@ -1,7 +1,7 @@
-"""Soft actor-critic."""
+"""Soft actor-critic, and the two algorithms that are settings of it: REDQ and DroQ."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,19 @@ import optax
 from flax import nnx
 
 from jrl import losses
-from jrl._common.counts import check_count
 from jrl._common.ranges import check_range
 from jrl.agents._base.off_policy import OffPolicyAgent, delaying_the_actor
-from jrl.agents._base.settings import static
+from jrl.agents._base.settings import check_widths, static, traced
 from jrl.agents._base.state import AgentState
 from jrl.batch import Batch, Scalar
 from jrl.losses import Info, Loss, Nets, PerDimension
 from jrl.networks import Networks, make_actor, make_critics
 from jrl.specs import Discrete, Spec
+
+CLASSIC_CONTROL = {"hidden": (64, 64), "gamma": 0.98, "batch_size": 128, "warmup_steps": 200}
+_MUJOCO = {"learning_rate": 3e-4, "warmup_steps": 5_000}
+_REDQ = _MUJOCO | {"updates_per_step": 20.0, "policy_delay": 20}
+_ENTROPIES = {"hopper": -1.0, "half_cheetah": -3.0, "walker": -3.0, "ant": -4.0, "humanoid": -2.0}
 
 
 class SAC(OffPolicyAgent):
@@ -38,22 +42,35 @@ class SAC(OffPolicyAgent):
     """
 
     learning_rate: Scalar | optax.Schedule = 1e-3
-    num_critics: int = static(2)
-    sub_sample_len: int | None = static(None)
-    critic_hidden: tuple[int, ...] | None = static(None)
-    critic_layer_norm: bool = static(False)
-    critic_dropout: float = static(0.0)
-    policy_delay: int = static(1)
-    alpha_init: Scalar = 1.0
+    num_critics: int = static(2, least=1, needs="make_networks")
+    sub_sample_len: int | None = static(None, least=1)
+    critic_hidden: tuple[int, ...] | None = static(None, needs="make_networks")
+    critic_layer_norm: bool = static(False, needs="make_networks")
+    critic_dropout: float = static(0.0, (0, 1, "[)"), needs="make_networks")
+    policy_delay: int = static(1, least=1)
+    alpha_init: Scalar = traced(1.0, needs="make_networks")
     fixed_alpha: bool = static(False)
     target_entropy: Scalar | PerDimension | None = None
 
-    @property
-    def _takes_discrete_actions(self) -> bool:
-        return self.sub_sample_len is None
+    PRESETS = {
+        "classic_control": CLASSIC_CONTROL,
+        "mujoco": _MUJOCO | {"warmup_steps": 10_000},
+        "rlpd": {
+            **_MUJOCO,
+            "num_critics": 10,
+            "sub_sample_len": 2,
+            "critic_layer_norm": True,
+            "updates_per_step": 20.0,
+            "policy_delay": 20,
+            "target_entropy": PerDimension(-0.5),
+        },
+    }
+
+    _takes_discrete_actions: ClassVar[bool] = True
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
-        if isinstance(action_spec, Discrete) and not self._takes_discrete_actions:
+        takes_discrete = self._takes_discrete_actions and self.sub_sample_len is None
+        if isinstance(action_spec, Discrete) and not takes_discrete:
             name = type(self).__name__
             why = " with 'sub_sample_len'" if name == "SAC" else ""
             raise ValueError(f"{name}{why} needs a vector of floats to act; got {action_spec}")
@@ -101,26 +118,47 @@ class SAC(OffPolicyAgent):
 
     def check_settings(self) -> None:
         super().check_settings()
-        check_count(self.num_critics, "num_critics")
-        if self.sub_sample_len is not None:
-            check_count(self.sub_sample_len, "sub_sample_len")
-        if not isinstance(self.critic_hidden, tuple | None):
-            raise ValueError(f"'critic_hidden' is {self.critic_hidden!r}; expected widths or None")
-        for width in self.critic_hidden or ():
-            check_count(width, "critic_hidden")
-        check_range(self.critic_dropout, "critic_dropout", 0, 1, "[)")
-        check_count(self.policy_delay, "policy_delay")
+        if self.critic_hidden is not None:
+            check_widths(self.critic_hidden, "critic_hidden")
         check_range(self.alpha_init, "alpha_init", 0, math.inf, "[)" if self.fixed_alpha else "()")
         for entropy in jax.tree.leaves(self.target_entropy):
             check_range(entropy, "target_entropy", ends="()")
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
-        if self.networks is not None:
-            of_critics = "num_critics", "critic_hidden", "critic_layer_norm", "critic_dropout"
-            ignored |= dict.fromkeys((*of_critics, "alpha_init"), "'networks' is given")
         if isinstance(self.target_entropy, PerDimension) and isinstance(action_spec, Discrete):
             ignored["target_entropy"] = "a discrete action has no dimensions"
         if self.fixed_alpha:
             ignored["target_entropy"] = "'fixed_alpha' is True"
         return ignored
+
+
+class REDQ(SAC):
+    """Trains `jrl.losses.redq` in its authors' form. They set `updates_per_step` to 20."""
+
+    num_critics: int = 10
+    updates_per_step: float = 2.0
+    sub_sample_len: int | None = 2
+
+    PRESETS = {"mujoco": _REDQ} | {
+        task: _REDQ | {"target_entropy": entropy} for task, entropy in _ENTROPIES.items()
+    }
+
+
+class DroQ(SAC):
+    """SAC that makes 20 updates a step, on two critics with dropout and layer norm.
+
+    The method is that of Hiraoka et al. (2022). The loss is `jrl.losses.redq`: the target takes the
+    lesser critic, and the actor, which moves once a step, follows their mean.
+    """
+
+    updates_per_step: float = 20.0
+    sub_sample_len: int | None = 2
+    critic_layer_norm: bool = True
+    critic_dropout: float = 0.01
+    policy_delay: int = 20
+
+    PRESETS = {
+        "classic_control": CLASSIC_CONTROL | {"updates_per_step": 5.0, "policy_delay": 5},
+        "mujoco": _MUJOCO,
+    }

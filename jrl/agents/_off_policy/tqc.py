@@ -6,10 +6,9 @@ import jax
 from flax import nnx
 
 from jrl import losses
-from jrl._common.counts import check_count
 from jrl.agents._base.settings import static
 from jrl.agents._base.state import AgentState
-from jrl.agents._off_policy.sac import SAC
+from jrl.agents._off_policy.sac import CLASSIC_CONTROL, SAC
 from jrl.batch import Batch
 from jrl.losses import Loss
 from jrl.specs import Spec
@@ -24,12 +23,16 @@ class TQC(SAC):
     """
 
     num_critics: int = 5
-    n_quantiles: int = static(25)
-    top_quantiles_to_drop_per_net: int = static(2)
+    n_quantiles: int = static(25, least=1, needs="make_networks")
+    top_quantiles_to_drop_per_net: int = static(2, least=0)
 
-    @property
-    def _takes_discrete_actions(self) -> bool:
-        return False
+    PRESETS = {
+        "classic_control": CLASSIC_CONTROL
+        | {"num_critics": 2, "learning_rate": 2e-3, "anneal": True, "n_step": 3},
+        "mujoco": {"learning_rate": 3e-4, "critic_hidden": (512, 512, 512)},
+    }
+
+    _takes_discrete_actions = False
 
     def critic_options(self, rngs: nnx.Rngs) -> dict[str, Any]:
         return super().critic_options(rngs) | {"n_quantiles": self.n_quantiles}
@@ -46,13 +49,6 @@ class TQC(SAC):
             fixed_alpha=self.fixed_alpha,
         )
 
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_count(self.n_quantiles, "n_quantiles")
-        check_count(self.top_quantiles_to_drop_per_net, "top_quantiles_to_drop_per_net", 0)
-
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
-        if self.networks is not None:
-            ignored["n_quantiles"] = "'networks' is given"
         return ignored | {"sub_sample_len": "TQC pools the quantiles of all its critics"}

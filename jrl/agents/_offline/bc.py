@@ -11,7 +11,6 @@ from jax.tree_util import Partial
 
 from jrl import losses
 from jrl._common import moments as _moments
-from jrl._common.counts import check_count
 from jrl._common.flat import Flat
 from jrl.agents import policies
 from jrl.agents._base.off_policy import OfflineAgent
@@ -29,10 +28,10 @@ from jrl.networks import (
     EachStep,
     Networks,
     VectorField,
+    is_vector,
     make_actor,
-    make_encoder,
 )
-from jrl.specs import Box, Discrete, Spec
+from jrl.specs import Discrete, Spec
 
 
 @jax.tree_util.register_dataclass
@@ -64,9 +63,9 @@ class _Cloning(OfflineAgent):
     normalize_observations: bool = True
     learning_rate: Scalar | optax.Schedule = 1e-3
     anneal: bool = True
-    history: int = static(1)
-    horizon: int = static(1)
-    execute: int | None = static(None)
+    history: int = static(1, least=1)
+    horizon: int = static(1, least=1)
+    execute: int | None = static(None, least=1)
     normalize_actions: bool = static(True)
 
     @property
@@ -78,7 +77,7 @@ class _Cloning(OfflineAgent):
             plain = self.replace(normalize_observations=False)  # Encoders scale pixels.
             return plain.init(key, observation_spec, action_spec)
         state = super().init(key, observation_spec, action_spec)
-        scaled = self.normalize_actions and _is_vector(action_spec)
+        scaled = self.normalize_actions and is_vector(action_spec)
         moments = _moments.priors(action_spec, jnp) if scaled else None
         return state.replace(extra=_Scaling(moments, Flat.of((observation_spec, action_spec))))
 
@@ -119,20 +118,15 @@ class _Cloning(OfflineAgent):
     def make_targets(self, nets: Nets) -> Nets:
         return None
 
-    def update_targets(self, state: AgentState) -> Nets:
-        return None
-
     def check_settings(self) -> None:
         super().check_settings()
-        check_count(self.history, "history")
-        check_count(self.horizon, "horizon")
-        if self.execute is not None and check_count(self.execute, "execute") > self.horizon:
+        if self.execute is not None and self.execute > self.horizon:
             raise ValueError(f"'execute' is {self.execute}, more than 'horizon', {self.horizon}")
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
         ignored |= dict.fromkeys(("gamma", "tau"), "cloning learns no values")
-        if not _is_vector(action_spec):
+        if not is_vector(action_spec):
             ignored["normalize_actions"] = "the action is no vector of floats"
         if self.learns_from_windows:
             ignored |= dict.fromkeys(("memory", "goals"), "it learns from windows")
@@ -140,9 +134,7 @@ class _Cloning(OfflineAgent):
 
     def _inputs(self, spec: Spec, rngs: nnx.Rngs, name: str) -> tuple[Any, dict[str, Any]]:
         """What a head sits on, and the options of its MLP."""
-        options = self.mlp_options(rngs)
-        memory = {key: options.pop(key) for key in ("memory", "cell") if key in options}
-        encoder = make_encoder(spec, name=name, rngs=rngs, **memory)
+        encoder, options = self._encoder_and_mlp_options(spec, rngs, name)
         return encoder if self.history == 1 else EachStep(encoder, self.history), options
 
     def _chunked(self, state: AgentState, plan: Policy, choose: Any) -> Policy:
@@ -175,7 +167,7 @@ class BC(_Cloning):
     loss_function: Distance | None = static(None)
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
-        if not (self.learns_from_windows or _is_vector(action_spec)):
+        if not (self.learns_from_windows or is_vector(action_spec)):
             options = self.mlp_options(rngs)
             actor = make_actor(observation_spec, action_spec, kind="gaussian", **options)
             return Networks(actor=actor)
@@ -195,7 +187,7 @@ class BC(_Cloning):
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
-        if not _is_vector(action_spec):
+        if not is_vector(action_spec):
             ignored["loss_function"] = "the action is no vector of floats"
         return ignored
 
@@ -214,10 +206,10 @@ class FlowBC(_Cloning):
 
     hidden: tuple[int, ...] = (256, 256, 256)
     activation: Activation = "gelu"
-    flow_steps: int = static(10)
+    flow_steps: int = static(10, least=1)
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
-        if not _is_vector(action_spec):
+        if not is_vector(action_spec):
             raise ValueError(
                 f"FlowBC needs an action that is a vector of floats; got {action_spec}"
             )
@@ -234,10 +226,6 @@ class FlowBC(_Cloning):
         sizes = self.history, self.horizon, self.flow_steps
         draw = _Draw(select_roles(state.nets, "flow"), state.extra, *sizes)
         return self._chunked(state, draw, _as_it_is) if self.learns_from_windows else draw
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_count(self.flow_steps, "flow_steps")
 
 
 @jax.tree_util.register_dataclass
@@ -285,7 +273,3 @@ def _as_it_is(action: jax.Array, action_mask: Any) -> jax.Array:
 def _best_legal(logits: jax.Array, action_mask: Any) -> jax.Array:
     best = masked(Categorical(logits), action_mask).mode()
     return jnp.where(jnp.isnan(logits).any(-1), -1, best)
-
-
-def _is_vector(spec: Spec) -> bool:
-    return isinstance(spec, Box) and len(spec.shape) == 1 and spec.dtype.kind == "f"

@@ -1,18 +1,15 @@
 """Conservative Q-learning."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import Partial
 
 from jrl import losses
-from jrl._common.counts import check_count
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FINITE, FRACTION, NON_NEGATIVE
 from jrl.agents import policies
-from jrl.agents._base.off_policy import NO_ENV, OffPolicyAgent
-from jrl.agents._base.settings import static
+from jrl.agents._base.off_policy import OffPolicyAgent
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
@@ -36,13 +33,15 @@ class CQL(OffPolicyAgent):
             from their state. In an env this needs `prior_data`, and holds for those rows only.
     """
 
-    min_q_weight: Scalar = 1.0
-    num_random: int = static(10)
-    lagrange_thresh: Scalar | None = None
-    max_q_backup: bool = static(False)
-    bc_warmup_steps: int = static(0)
-    calibrate: bool = static(False)
-    epsilon: Scalar = 0.05
+    min_q_weight: Scalar = traced(1.0, NON_NEGATIVE)
+    num_random: int = static(10, least=1, needs="continuous")
+    lagrange_thresh: Scalar | None = traced(None, FINITE, needs="continuous")
+    max_q_backup: bool = static(False, needs="continuous")
+    bc_warmup_steps: int = static(0, least=0, needs="continuous")
+    calibrate: bool = static(False, needs="continuous")
+    epsilon: Scalar = traced(0.05, FRACTION, needs=("env", "discrete"))
+
+    PRESETS = {"d4rl": {"hidden": (256, 256, 256), "min_q_weight": 5.0, "bc_warmup_steps": 40_000}}
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
@@ -82,19 +81,3 @@ class CQL(OffPolicyAgent):
             return super().make_policy(state, explore, progress)
         epsilon = self.epsilon if explore else None
         return Partial(policies.greedy, select_roles(state.nets, "q"), None, epsilon)
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_range(self.min_q_weight, "min_q_weight", 0, math.inf, "[)")
-        check_count(self.num_random, "num_random")
-        check_range(self.lagrange_thresh, "lagrange_thresh", ends="()")
-        check_count(self.bc_warmup_steps, "bc_warmup_steps", 0)
-        check_range(self.epsilon, "epsilon", 0, 1)
-
-    def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
-        ignored = super().ignored_settings(action_spec, online)
-        if not isinstance(action_spec, Discrete):
-            return ignored | {"epsilon": "the action is continuous"}
-        names = ("num_random", "lagrange_thresh", "max_q_backup", "bc_warmup_steps", "calibrate")
-        ignored |= dict.fromkeys(names, "the action is discrete")
-        return ignored if online else ignored | {"epsilon": NO_ENV}

@@ -1,6 +1,5 @@
 """Flow Q-learning."""
 
-import math
 from typing import Any, Literal
 
 import jax
@@ -10,17 +9,16 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from jrl import losses
-from jrl._common.counts import check_count
 from jrl._common.flat import Flat
-from jrl._common.ranges import check_range
+from jrl._common.ranges import NON_NEGATIVE
 from jrl.agents._base.off_policy import OffPolicyAgent
-from jrl.agents._base.settings import static
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.agents._offline.chunks import batch_shape
 from jrl.batch import Batch, Scalar, get
 from jrl.collectors import Policy
 from jrl.losses import Loss, Nets
-from jrl.networks import Activation, Networks, OneStepActor, VectorField, make_critics, make_encoder
+from jrl.networks import Activation, Networks, OneStepActor, VectorField, make_critics
 from jrl.specs import Box, Spec
 
 
@@ -40,12 +38,12 @@ class FQL(OffPolicyAgent):
     """
 
     activation: Activation = "gelu"
-    alpha: Scalar = 1.0
-    flow_steps: int = static(10)
+    alpha: Scalar = traced(1.0, NON_NEGATIVE)
+    flow_steps: int = static(10, least=1)
     q_aggregation: Literal["mean", "min"] = static("mean")
     normalize_q_loss: bool = static(True)
-    num_critics: int = static(2)
-    critic_layer_norm: bool = static(True)
+    num_critics: int = static(2, least=1, needs="make_networks")
+    critic_layer_norm: bool = static(True, needs="make_networks")
 
     def init(self, key: jax.Array, observation_spec: Spec, action_spec: Spec) -> AgentState:
         is_vector = isinstance(action_spec, Box) and len(action_spec.shape) == 1
@@ -58,15 +56,11 @@ class FQL(OffPolicyAgent):
         return state.replace(extra=units | {"observation_spec": Flat.of(observation_spec)})
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
-        options, (size,) = self.mlp_options(rngs), action_spec.shape
-        of_critics: dict[str, Any] = dict(options)
-        of_critics["layer_norm"] = self.layer_norm or self.critic_layer_norm
-        critic = make_critics(observation_spec, action_spec, count=self.num_critics, **of_critics)
-        memory = {key: options.pop(key) for key in ("memory", "cell") if key in options}
-        flow, actor = (
-            make_encoder(observation_spec, name=name, rngs=rngs, **memory)
-            for name in ("flow", "actor")
-        )
+        (size,), layer_norm = action_spec.shape, self.layer_norm or self.critic_layer_norm
+        options = self.mlp_options(rngs) | {"count": self.num_critics, "layer_norm": layer_norm}
+        critic = make_critics(observation_spec, action_spec, **options)
+        flow, options = self._encoder_and_mlp_options(observation_spec, rngs, "flow")
+        actor, options = self._encoder_and_mlp_options(observation_spec, rngs, "actor")
         return Networks(
             flow=VectorField(flow, size, **options),
             actor=OneStepActor(actor, size, **options),
@@ -90,18 +84,6 @@ class FQL(OffPolicyAgent):
 
     def make_policy(self, state: AgentState, explore: bool, progress: Scalar) -> Policy:
         return Partial(_act, select_roles(state.nets, "actor"), state.extra)
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_range(self.alpha, "alpha", 0, math.inf, "[)")
-        check_count(self.flow_steps, "flow_steps")
-        check_count(self.num_critics, "num_critics")
-
-    def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
-        ignored = super().ignored_settings(action_spec, online)
-        if self.networks is not None:
-            ignored |= dict.fromkeys(("num_critics", "critic_layer_norm"), "'networks' is given")
-        return ignored
 
 
 def _act(nets: Nets, extra: dict[str, Any], observation: Any, key: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """Implicit Q-learning."""
 
-import math
 from typing import Any
 
 import jax
@@ -9,16 +8,16 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from jrl import losses
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FRACTION, NON_NEGATIVE
 from jrl.agents import policies
 from jrl.agents._base.off_policy import OffPolicyAgent
-from jrl.agents._base.settings import static
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
 from jrl.losses import Loss, Nets
 from jrl.networks import Networks, make_actor, make_critics, make_value
-from jrl.specs import Discrete, Spec
+from jrl.specs import Spec
 
 
 class IQL(OffPolicyAgent):
@@ -31,9 +30,11 @@ class IQL(OffPolicyAgent):
             authors' `BoundedGaussianActor`, whose draws are clipped when it explores.
     """
 
-    expectile: Scalar = 0.7
-    temperature: Scalar = 3.0
-    squashed: bool = static(True)
+    expectile: Scalar = traced(0.7, FRACTION)
+    temperature: Scalar = traced(3.0, NON_NEGATIVE)
+    squashed: bool = static(True, needs=("make_networks", "continuous"))
+
+    PRESETS = {"d4rl": {"expectile": 0.7, "temperature": 3.0, "squashed": False}}
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
@@ -60,19 +61,6 @@ class IQL(OffPolicyAgent):
         if explore and state.continuous and not self.squashed:
             return Partial(_sample_within, select_roles(state.nets, "actor"), state.bounds)
         return super().make_policy(state, explore, progress)
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_range(self.expectile, "expectile", 0, 1)
-        check_range(self.temperature, "temperature", 0, math.inf, "[)")
-
-    def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
-        ignored = super().ignored_settings(action_spec, online)
-        if self.networks is not None:
-            ignored["squashed"] = "'networks' is given"
-        if isinstance(action_spec, Discrete):
-            ignored["squashed"] = "the action is discrete"
-        return ignored
 
 
 def _sample_within(nets: Nets, bounds: Any, observation: Any, key: jax.Array) -> jax.Array:

@@ -1,15 +1,13 @@
 """TD3 with behaviour cloning, for offline data."""
 
-import math
-
 import jax
 import optax
 
 from jrl import losses
-from jrl._common.ranges import check_range
-from jrl.agents._base.settings import static
+from jrl._common.ranges import NON_NEGATIVE
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState
-from jrl.agents._off_policy.td3 import TD3
+from jrl.agents._off_policy.ddpg import TD3
 from jrl.batch import Batch, Scalar
 from jrl.losses import Loss
 
@@ -24,13 +22,11 @@ class TD3BC(TD3):
     """
 
     learning_rate: Scalar | optax.Schedule = 3e-4
-    alpha: Scalar = 2.5
+    alpha: Scalar = traced(2.5, NON_NEGATIVE)
     scale_cloning: bool = static(False)
+
+    PRESETS = {"d4rl": {"normalize_observations": True, "scale_cloning": True}}
 
     def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
         options = self.loss_options(state) | {"scale_cloning": self.scale_cloning}
         return losses.td3_bc(state.nets, state.targets, batch, key, alpha=self.alpha, **options)
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_range(self.alpha, "alpha", 0, math.inf, "[)")

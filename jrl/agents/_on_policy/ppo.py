@@ -5,9 +5,9 @@ import math
 import jax
 
 from jrl import losses
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FRACTION
 from jrl.agents._base.on_policy import OnPolicyAgent
-from jrl.agents._base.settings import static
+from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState
 from jrl.batch import Batch, Scalar
 from jrl.losses import Loss
@@ -35,9 +35,31 @@ class PPO(OnPolicyAgent):
 
     epochs: int = 10
     minibatches: int = 4
-    clip_epsilon: Scalar = 0.2
-    clip_value: Scalar | None = None
+    clip_epsilon: Scalar = traced(0.2, FRACTION)
+    clip_value: Scalar | None = traced(None, (0, math.inf, "(]"))
     normalize_advantage: bool = static(True)
+
+    PRESETS = {
+        "classic_control": {
+            "learning_rate": 2e-3,
+            "gamma": 0.95,
+            "rollout_steps": 256,
+            "minibatches": 16,
+        },
+        "mujoco": {
+            "learning_rate": 3e-4,
+            "normalize_observations": True,
+            "rollout_steps": 2048,
+            "minibatches": 32,
+        },
+        "atari": {
+            "hidden": (),  # A CNN ends in a dense layer, so no MLP follows it.
+            "learning_rate": 2.5e-4,
+            "epochs": 3,
+            "clip_epsilon": 0.1,
+            "entropy_coeff": 0.01,
+        },
+    }
 
     def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
         return losses.ppo(
@@ -50,8 +72,3 @@ class PPO(OnPolicyAgent):
             normalize_advantage=self.normalize_advantage,
             loss_function="l2",
         )
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_range(self.clip_epsilon, "clip_epsilon", 0, 1)
-        check_range(self.clip_value, "clip_value", 0, math.inf, "(]")

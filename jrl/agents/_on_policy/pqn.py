@@ -1,24 +1,25 @@
 """Parallelised Q-learning."""
 
-import math
-
 import jax
 import optax
 from flax import nnx
 from jax.tree_util import Partial
 
 from jrl import losses
-from jrl._common.ranges import check_range
+from jrl._common.ranges import FRACTION, NON_NEGATIVE
 from jrl.agents import policies
 from jrl.agents._base.on_policy import OnPolicyAgent
+from jrl.agents._base.settings import traced
 from jrl.agents._base.state import AgentState, select_roles
-from jrl.agents._off_policy.dqn import falling
+from jrl.agents._off_policy.dqn import annealed_epsilon
 from jrl.batch import Batch, Scalar, get
 from jrl.collectors import Policy
 from jrl.estimators import q_lambda
 from jrl.losses import Loss, Nets
 from jrl.networks import Activation, Networks, make_q
-from jrl.specs import Discrete, Spec
+from jrl.specs import Spec
+
+_PIXELS = {"hidden": (), "minibatches": 32}
 
 
 class PQN(OnPolicyAgent):
@@ -41,21 +42,23 @@ class PQN(OnPolicyAgent):
     epochs: int = 2
     minibatches: int = 8
     lmbda: Scalar = 0.65
-    epsilon: Scalar = 0.05
-    exploration_fraction: Scalar = 0.1
+    epsilon: Scalar = traced(0.05, FRACTION)
+    exploration_fraction: Scalar = traced(0.1, NON_NEGATIVE)
+
+    PRESETS = {
+        "classic_control": {"hidden": (64, 64), "learning_rate": 2e-3, "lmbda": 0.95},
+        "minatar": _PIXELS,
+        "atari": _PIXELS | {"learning_rate": 2.5e-4, "anneal": False, "epsilon": 0.001},
+    }
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
-        if not isinstance(action_spec, Discrete) or action_spec.shape:
-            raise ValueError(f"{type(self).__name__} needs one Discrete action; got {action_spec}")
         return Networks(q=make_q(observation_spec, action_spec, **self.mlp_options(rngs)))
 
-    def make_optimizer(self, role: str) -> optax.GradientTransformation:
-        if self.optimizer is not None:
-            return super().make_optimizer(role)
+    def _default_optimizer(self) -> optax.GradientTransformation:
         return optax.radam(self.learning_rate)
 
     def make_policy(self, state: AgentState, explore: bool, progress: Scalar) -> Policy:
-        epsilon = falling(self.epsilon, self.exploration_fraction, progress) if explore else None
+        epsilon = annealed_epsilon(self, progress) if explore else None
         return Partial(policies.greedy, select_roles(state.nets, "q"), None, epsilon)
 
     def estimate(self, state: AgentState, rollout: Batch) -> Batch:
@@ -75,11 +78,6 @@ class PQN(OnPolicyAgent):
 
     def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
         return losses.pqn(state.nets, batch)
-
-    def check_settings(self) -> None:
-        super().check_settings()
-        check_range(self.epsilon, "epsilon", 0, 1)
-        check_range(self.exploration_fraction, "exploration_fraction", 0, math.inf, "[)")
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)

@@ -31,9 +31,11 @@ class IPPO(PPO):
             env without that entry has only the team's.
     """
 
-    share_weights: bool = static(True)
-    agent_ids: bool = static(True)
+    share_weights: bool = static(True, needs="make_networks")
+    agent_ids: bool = static(True, needs="make_networks")
     team_reward: bool = static(False)
+
+    PRESETS = {}
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
@@ -129,7 +131,5 @@ class MAPPO(IPPO):
 
 
 def ignored_sharing(agent: Any) -> dict[str, str]:
-    """Which of `share_weights` and `agent_ids` a team's agent would not read."""
-    if agent.networks is not None:
-        return dict.fromkeys(("share_weights", "agent_ids"), "'networks' is given")
+    """`agent_ids`, if a team's agent would not read it."""
     return {} if agent.share_weights else {"agent_ids": "no weights are shared"}

@@ -1,12 +1,12 @@
 """Q-learning for teams that share a reward."""
 
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import jax
 from flax import nnx
 
 from jrl import losses
-from jrl._common.counts import check_count
+from jrl._common.ranges import check_choice
 from jrl.agents._base.settings import static
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.agents._off_policy.dqn import DQN
@@ -35,10 +35,12 @@ class QMIX(DQN):
     learns_from = ("replay",)
 
     n_step: int = 1
-    mixer: Mixer = static("qmix")
-    mixer_size: int = static(32)
-    share_weights: bool = static(True)
-    agent_ids: bool = static(True)
+    mixer: Mixer = static("qmix", needs="make_networks")
+    mixer_size: int = static(32, least=1, needs="make_networks")
+    share_weights: bool = static(True, needs="make_networks")
+    agent_ids: bool = static(True, needs="make_networks")
+
+    PRESETS = {}
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         specs, options = (observation_spec, action_spec), self.mlp_options(rngs)
@@ -63,17 +65,13 @@ class QMIX(DQN):
 
     def check_settings(self) -> None:
         super().check_settings()
-        check_count(self.mixer_size, "mixer_size")
-        if self.mixer not in get_args(Mixer):
-            raise ValueError(f"'mixer' is {self.mixer!r}; expected one of {get_args(Mixer)}")
+        check_choice(self.mixer, "mixer", Mixer)
         for name in ("support", "n_quantiles"):
             if getattr(self, name) is not None:
                 raise ValueError(f"'{name}' would be ignored, since a mixer takes expected returns")
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online) | ignored_sharing(self)
-        if self.networks is not None:
-            ignored |= dict.fromkeys(("mixer", "mixer_size"), "'networks' is given")
-        elif self.mixer == "vdn":
+        if self.mixer == "vdn":
             ignored["mixer_size"] = "VDN's mixer has no weights"
         return ignored
