@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
+from jrl._common.function_leaves import functions_as_structure
 from jrl._common.ranges import FINITE, FRACTION, LIMIT, NON_NEGATIVE, Range, check_range
 from jrl.batch import Batch, get
 from jrl.distributions import Categorical, Joint
@@ -71,7 +72,13 @@ def checked(scorer: str | None = None, **ranges: Range) -> Callable[[_Jitted], _
             for pair in _ORDERED:
                 if kwargs.keys() & pair & limits.keys():
                     _check_order({name: kwargs.get(name, defaults[name]) for name in pair})
-            result = jitted(*args, **kwargs)
+            try:
+                result = jitted(*args, **kwargs)
+            except TypeError:  # Looking for functions beforehand would flatten the networks twice.
+                if not any(map(callable, jax.tree.leaves((args, kwargs)))):
+                    raise
+                args, kwargs = functions_as_structure((args, kwargs))
+                result = jitted(*args, **kwargs)
             if scorer and (total := _on_host(result[0])) is not None and not _finite(total):
                 given = signature.bind(*args, **kwargs).arguments
                 _check_actions(given["nets"], clear_padding(given["batch"]), result[1], scorer)

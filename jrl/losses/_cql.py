@@ -35,6 +35,7 @@ from jrl.losses._roles import (
     frozen,
     legal_choice,
     policy_at,
+    q_values,
     sample_actions,
     stored_action,
     stored_log_prob,
@@ -176,7 +177,7 @@ def discrete_cql(
         double_dqn: Whether the online network chooses the next action.
     """
     batch = clear_padding(batch)
-    every_q = trainable(nets, "q")(get(batch, "observation"))
+    every_q = q_values(nets, batch)
     q = at_action(every_q, batch)
     target = td_target(batch, best_next_q(nets, targets, batch, double_dqn), gamma=gamma)
     loss_qvalue, td_error = critic_terms(q[None], target, batch, loss_function, priority)

@@ -19,7 +19,14 @@ from jrl.losses._pieces import (
     critic_terms,
     td_target,
 )
-from jrl.losses._roles import frozen, policy_at, sample_actions, stored_action, trainable
+from jrl.losses._roles import (
+    frozen,
+    frozen_critic,
+    policy_at,
+    sample_actions,
+    stored_action,
+    trainable,
+)
 from jrl.losses._soft_actor import PerDimension, soft_actor
 
 
@@ -62,15 +69,15 @@ def crossq(
         raise ValueError("CrossQ joins s and s' in one batch, so its networks can have no memory")
     batch, (next_key, key) = _without_void_successors(clear_padding(batch)), jax.random.split(key)
     online_actor = _Updating(trainable(nets, "actor"))
-    next_action, next_log_prob = sample_actions(
-        policy_at(frozen(nets, "actor"), batch, "next."), next_key
+    next_action, next_log_prob = stop_gradient(
+        sample_actions(policy_at(frozen(nets, "actor"), batch, "next."), next_key)
     )
     now = get(batch, "observation"), stored_action(batch, next_action)
     both = jax.tree.map(_join, now, (get(batch, "next.observation"), next_action))
     critic = _Updating(trainable(nets, "critic"))
     q, next_q = jnp.split(check_ensemble(critic(*both), both[1].shape[:-1]), 2, 1)
 
-    moved = critic.updated or frozen(nets, "critic")
+    moved = critic.updated or frozen_critic(nets)
     tuning = target_entropy, fixed_alpha, min_alpha, max_alpha
     actor = soft_actor(nets, batch, key, *tuning, actor=online_actor, critic=moved)
     target = td_target(batch, next_q.min(0) - actor.alpha * next_log_prob, gamma=gamma)

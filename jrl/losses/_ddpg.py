@@ -15,10 +15,18 @@ from jrl.losses._pieces import (
     check_ensemble,
     clear_padding,
     critic_terms,
+    one_array,
     summarize,
     td_target,
 )
-from jrl.losses._roles import action_at, delayed, frozen, stored_action, trainable
+from jrl.losses._roles import (
+    action_at,
+    delayed,
+    frozen,
+    frozen_critic,
+    stored_action,
+    trainable,
+)
 
 
 @checked()
@@ -51,7 +59,7 @@ def ddpg(
     batch = clear_padding(batch)
     observation, next_observation = get(batch, "observation"), get(batch, "next.observation")
     action = action_at(trainable(nets, "actor"), observation)
-    loss_actor = -_q(frozen(nets, "critic"), observation, action)[0]
+    loss_actor = -_q(frozen_critic(nets), observation, action)[0]
 
     next_actor = delayed(targets, "actor") if delay_actor else frozen(nets, "actor")
     next_action = action_at(next_actor, next_observation)
@@ -71,5 +79,5 @@ def ddpg(
 
 def _q(critic: Any, observation: Any, action: jax.Array) -> jax.Array:
     """Q with an ensemble axis, whether or not the critic has one."""
-    q, shape = critic(observation, action), action.shape[:-1]
+    q, shape = one_array(critic(observation, action), "critic"), action.shape[:-1]
     return check_ensemble(q[None] if q.shape in (shape, (*shape, 1)) else q, shape)

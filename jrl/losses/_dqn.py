@@ -20,7 +20,14 @@ from jrl.losses._pieces import (
     summarize,
     td_target,
 )
-from jrl.losses._roles import action_index, at_action, delayed, frozen, legal_choice, trainable
+from jrl.losses._roles import (
+    action_index,
+    at_action,
+    delayed,
+    frozen,
+    legal_choice,
+    q_values,
+)
 
 
 @checked("q")
@@ -57,7 +64,7 @@ def dqn(
         16.0
     """
     batch = clear_padding(batch)
-    q = at_action(trainable(nets, "q")(get(batch, "observation")), batch)
+    q = at_action(q_values(nets, batch), batch)
     target = td_target(batch, best_next_q(nets, targets, batch, double_dqn), gamma=gamma)
     loss, td_error = critic_terms(q[None], target, batch, loss_function, priority)
     return summarize(
@@ -95,7 +102,7 @@ def distributional_dqn(
         double_dqn: Whether the online network chooses a*, as in Rainbow. False is C51.
     """
     batch, atoms = clear_padding(batch), jnp.asarray(support)
-    logits = trainable(nets, "q")(get(batch, "observation"))
+    logits = q_values(nets, batch)
     if atoms.shape != logits.shape[-2:-1] or atoms.size < 2:
         raise ValueError(
             f"'support' has shape {atoms.shape} and 'q' returned {logits.shape}; "
@@ -116,7 +123,7 @@ def distributional_dqn(
     def move(atom: jax.Array) -> jax.Array:
         return td_target(batch, jnp.full(samples, atom, next_p.dtype), gamma=gamma)
 
-    mass = _project(next_p, jax.vmap(move, out_axes=-1)(atoms), atoms)
+    mass = _project(jax.lax.stop_gradient(next_p), jax.vmap(move, out_axes=-1)(atoms), atoms)
     loss = -jnp.sum(mass * log_p, -1)
     return summarize(
         {"loss": loss},

@@ -24,7 +24,7 @@ from jrl.losses._pieces import (
     summarize,
     td_target,
 )
-from jrl.losses._roles import bounds, delayed, frozen, trainable
+from jrl.losses._roles import bounds, delayed, frozen, frozen_critic, trainable
 
 Aggregation: TypeAlias = Literal["mean", "min"]
 
@@ -82,7 +82,7 @@ def fql(
     cloned = sample_flow(frozen(nets, "flow"), observation, noise, num_steps=num_steps)
     action = trainable(nets, "actor")(observation, noise)
     distillation = jnp.square(action - jnp.clip(stop_gradient(cloned), *limits)).mean(-1)
-    q_loss = -ensemble_q(frozen(nets, "critic"), observation, jnp.clip(action, *limits)).mean(0)
+    q_loss = -ensemble_q(frozen_critic(nets), observation, jnp.clip(action, *limits)).mean(0)
     if normalize_q_loss:
         scale = batch_mean(stop_gradient(abs(q_loss)), batch)
         q_loss /= jnp.maximum(scale, jnp.finfo(q_loss.dtype).eps)

@@ -129,7 +129,7 @@ def _iql(
 ) -> Loss:
     shape = log_prob.shape
     value = state_value(trainable(nets, "value"), get(batch, "observation"), shape)
-    u = check_ensemble(q_of(delayed(targets, "critic")), shape).min(0) - value
+    u = stop_gradient(check_ensemble(q_of(delayed(targets, "critic")), shape)).min(0) - value
     loss_value = jnp.where(u > 0, expectile, 1 - expectile) * u**2
     weight = jnp.exp(jnp.minimum(temperature * stop_gradient(u), math.log(_MAX_WEIGHT)))
 

@@ -209,6 +209,7 @@ def ensemble_q(critic: Callable[..., jax.Array], observation: Any, action: jax.A
 
 def check_ensemble(q: jax.Array, shape: Shape) -> jax.Array:
     """`[E, *shape]`, from that or from torch's `[E, *shape, 1]`."""
+    q = one_array(q, "critic")
     if q.shape[1:] == (*shape, 1):
         return q[..., 0]
     if q.ndim != len(shape) + 1 or q.shape[1:] != shape:
@@ -216,3 +217,11 @@ def check_ensemble(q: jax.Array, shape: Shape) -> jax.Array:
             f"'critic' returned shape {q.shape}; expected an ensemble axis, then {shape}"
         )
     return q
+
+
+def one_array(result: Any, role: str) -> jax.Array:
+    """What a role returned, unless that is a container, such as the tuple of two critics."""
+    if isinstance(result, tuple | list | Mapping):
+        advice = ". Join an ensemble's values with jnp.stack." if role == "critic" else ""
+        raise TypeError(f"'{role}' returned a {type(result).__name__}; expected one array{advice}")
+    return result

@@ -3,7 +3,7 @@
 import jax
 from jax.lax import stop_gradient
 
-from jrl.batch import Batch, get
+from jrl.batch import Batch
 from jrl.losses._checks import checked
 from jrl.losses._pieces import (
     Distance,
@@ -16,7 +16,7 @@ from jrl.losses._pieces import (
     summarize,
     valid_mean,
 )
-from jrl.losses._roles import at_action, trainable
+from jrl.losses._roles import at_action, q_values
 
 
 @checked("q")
@@ -41,7 +41,7 @@ def pqn(
         8.0
     """
     batch = clear_padding(batch)
-    q = at_action(trainable(nets, "q")(get(batch, "observation")), batch)
+    q = at_action(q_values(nets, batch), batch)
     loss = 0.5 * distance(q - stop_gradient(read(batch, "value_target", q.shape)), loss_function)
     diagnostics = {"pred_value": valid_mean(q, batch)}
     return summarize({"loss": loss}, diagnostics, batch, weighted=False, reduction=reduction)

@@ -12,6 +12,7 @@ from jrl.losses._pieces import (
     Nets,
     Reduction,
     clear_padding,
+    one_array,
     summarize,
 )
 from jrl.losses._regression import regress
@@ -19,8 +20,10 @@ from jrl.losses._roles import (
     action_index,
     delayed,
     frozen,
+    frozen_critic,
     legal_choice,
     policy_at,
+    q_values,
     sample_actions,
     stored_action,
     trainable,
@@ -56,7 +59,7 @@ def quantile_dqn(
         double_dqn: Whether the online network chooses a*.
     """
     batch = clear_padding(batch)
-    every = trainable(nets, "q")(get(batch, "observation"))
+    every = q_values(nets, batch)
     samples, reward_shape = every.shape[:-2], jnp.shape(get(batch, "next.reward"))
     if every.ndim < 2 or reward_shape not in (samples, (*samples, 1)):
         raise ValueError(
@@ -118,6 +121,7 @@ def tqc(
         policy_at(frozen(nets, "actor"), batch, "next."), next_key
     )
     next_quantiles = delayed(targets, "critic")(get(batch, "next.observation"), next_action)
+    next_quantiles = one_array(next_quantiles, "critic")
     if next_quantiles.shape[1:-1] != next_log_prob.shape or next_quantiles.ndim < 2:
         raise ValueError(
             f"'critic' returned shape {next_quantiles.shape}; "
@@ -130,7 +134,7 @@ def tqc(
     highest = jax.lax.top_k(pooled, critics * dropped)[1]  # The order of the rest does not matter.
     kept = jnp.put_along_axis(jnp.ones(pooled.shape, bool), highest, False, -1, inplace=False)
 
-    judge = frozen(nets, "critic")
+    judge = frozen_critic(nets)
     tuning = target_entropy, fixed_alpha, min_alpha, max_alpha
     actor = soft_actor(
         nets, batch, key, *tuning, critic=lambda s, a: judge(s, a).mean(-1), combine=jnp.mean

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jrl.batch import Batch, Shape, get, per_sample
 from jrl.distributions import Categorical, Distribution, is_categorical, masked, pick
-from jrl.losses._pieces import Nets
+from jrl.losses._pieces import Nets, one_array
 
 
 def trainable(nets: Nets, name: str, owner: str = "nets") -> Any:
@@ -27,6 +27,21 @@ def trainable(nets: Nets, name: str, owner: str = "nets") -> Any:
 def frozen(nets: Nets, name: str, owner: str = "nets") -> Any:
     """A network whose weights get no gradient, so that no backward pass is built for them."""
     return trainable(stop_gradient(nets), name, owner)
+
+
+def frozen_critic(nets: Nets) -> Callable[[Any, jax.Array], Any]:
+    """A critic that passes gradients to its inputs alone, for an actor's term.
+
+    `frozen` stops them at the leaves. Tracing the call also finds weights that a closure holds.
+    """
+    critic = frozen(nets, "critic")
+
+    def call(*inputs: Any) -> jax.Array:
+        traced = jax.make_jaxpr(lambda *inputs: one_array(critic(*inputs), "critic"))(*inputs)
+        weights = stop_gradient(traced.consts)
+        return jax.core.eval_jaxpr(traced.jaxpr, weights, *jax.tree.leaves(inputs))[0]
+
+    return call
 
 
 def delayed(targets: Nets, name: str) -> Any:
@@ -61,6 +76,11 @@ def action_at(actor: Callable[[Any], Any], observation: Any) -> jax.Array:
     if not isinstance(action, jax.Array):
         raise TypeError(f"'actor' returned {type(action).__name__}; this loss needs the action")
     return action
+
+
+def q_values(nets: Nets, batch: Batch) -> jax.Array:
+    """What the online `q` gives at `observation`."""
+    return one_array(trainable(nets, "q")(get(batch, "observation")), "q")
 
 
 def legal_choice(scores: jax.Array, batch: Batch, prefix: str = "") -> Categorical:
@@ -125,7 +145,7 @@ def bounds(low: ArrayLike, high: ArrayLike, action: jax.Array) -> tuple[jax.Arra
 
 def state_value(value: Callable[[Any], jax.Array], observation: Any, shape: Shape) -> jax.Array:
     """V(s), one number per sample."""
-    return per_sample(value(observation), shape, "the result of 'value'")
+    return per_sample(one_array(value(observation), "value"), shape, "the result of 'value'")
 
 
 def _masked(policy: Any, batch: Batch, prefix: str) -> Any:

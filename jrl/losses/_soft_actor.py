@@ -20,7 +20,7 @@ from jrl.losses._pieces import (
     summarize,
     valid_mean,
 )
-from jrl.losses._roles import frozen, policy_at, sample_actions, trainable
+from jrl.losses._roles import frozen_critic, policy_at, sample_actions, trainable
 
 
 @jax.tree_util.register_dataclass
@@ -93,7 +93,7 @@ def soft_actor(
         target_entropy = target_entropy.entropy * action.shape[-1]
     target_entropy = -action.shape[-1] if target_entropy is None else target_entropy
     surplus = stop_gradient(-log_prob - target_entropy)
-    q = ensemble_q(critic or frozen(nets, "critic"), get(batch, "observation"), action)
+    q = ensemble_q(critic or frozen_critic(nets), get(batch, "observation"), action)
     return SoftActor(
         policy,
         action,

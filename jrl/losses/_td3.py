@@ -21,7 +21,15 @@ from jrl.losses._pieces import (
     td_target,
     valid_mean,
 )
-from jrl.losses._roles import action_at, bounds, delayed, frozen, stored_action, trainable
+from jrl.losses._roles import (
+    action_at,
+    bounds,
+    delayed,
+    frozen,
+    frozen_critic,
+    stored_action,
+    trainable,
+)
 
 _STATIC = (*OFF_POLICY_STATIC, "delay_actor", "scale_noise")
 
@@ -68,7 +76,7 @@ def td3(
     batch = clear_padding(batch)
     observation, next_observation = get(batch, "observation"), get(batch, "next.observation")
     action = action_at(trainable(nets, "actor"), observation)
-    actor_q = ensemble_q(frozen(nets, "critic"), observation, action)
+    actor_q = ensemble_q(frozen_critic(nets), observation, action)
 
     low, high = bounds(low, high, action)
     noise = policy_noise * jax.random.normal(key, action.shape, action.dtype)
@@ -142,9 +150,8 @@ def td3_bc(
         reduction=reduction,
     )
     batch = clear_padding(batch)
-    action = action_at(
-        trainable(nets, "actor"), get(batch, "observation")
-    )  # XLA reuses td3's pass.
+    # `td3` has made this call too, and XLA computes it once.
+    action = action_at(trainable(nets, "actor"), get(batch, "observation"))
     low, high = bounds(low, high, action)
     miss = (action - get(batch, "action")) / ((high - low) / 2 if scale_cloning else 1)
     bc_loss = valid_mean(jnp.mean(miss**2, -1), batch)

@@ -19,6 +19,7 @@ from jrl.losses._pieces import (
     Reduction,
     clear_padding,
     critic_terms,
+    one_array,
     read,
     summarize,
     td_target,
@@ -193,7 +194,7 @@ def _best(q: jax.Array, chooser: jax.Array, mask: Any) -> jax.Array:
 def _each(function: Any, q: Any, *others: Any) -> jax.Array:
     """Apply a function to each agent's entries, which gives `[..., n_agents]`."""
     if not isinstance(q, Mapping):
-        return function(q, *others)
+        return function(one_array(q, "q"), *others)
     for other in others:
         if other is not None and (not isinstance(other, Mapping) or other.keys() != q.keys()):
             raise ValueError(

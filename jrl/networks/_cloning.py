@@ -90,6 +90,8 @@ class VectorField(Head):
         self.time_scale = float(time_scale)
 
     def __call__(self, observation: Any, action: jax.Array, time: jax.Array) -> jax.Array:
+        if action.shape != (expected := (*action.shape[:-1], self.mlp.out_features)):
+            raise ValueError(f"'action' has shape {action.shape}; expected {expected}")
         parts = self._encode(observation), action, time[..., None] / self.time_scale
         return self.mlp(jnp.concatenate(parts, -1))
 

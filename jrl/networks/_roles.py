@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 from flax import nnx
 
+from jrl._common.function_leaves import functions_as_structure
 from jrl.batch import key_name
 from jrl.networks._recurrent import Recurrent
 
@@ -14,8 +15,8 @@ from jrl.networks._recurrent import Recurrent
 class Networks:
     """An immutable pytree of networks by role, such as `actor`, `critic` or `log_alpha`.
 
-    A network is any callable pytree: an NNX module, or `jax.tree_util.Partial(apply, params)` for
-    a Linen module or a plain function.
+    A network is any callable pytree: an NNX or Equinox module, or
+    `jax.tree_util.Partial(apply, params)` for a Linen module or a plain function.
 
     Raises:
         ValueError: A network is not a pure function of its leaves, because it shares a layer with
@@ -30,7 +31,13 @@ class Networks:
     """
 
     def __init__(self, **roles: Any) -> None:
-        vars(self).update(roles)
+        for name, net in roles.items():
+            if callable(net) and jax.tree_util.all_leaves([net]):
+                raise TypeError(
+                    f"'{name}' is a {type(net).__name__}, in which JAX finds no weights. Pass a "
+                    "pytree, such as jax.tree_util.Partial(apply, params)."
+                )
+        vars(self).update(functions_as_structure(roles))
         check_pure(self)
 
     def replace(self, **roles: Any) -> Self:

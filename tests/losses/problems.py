@@ -11,12 +11,24 @@ import jrl
 from jrl import losses, networks
 
 OBS = 3
+AGENTS = 2
+# Every compiled function of `nets` and a `batch`, so that no new loss goes untested.
+NAMES = tuple(
+    name
+    for name in losses.__all__
+    if hasattr(loss := getattr(losses, name), "lower")
+    and {"nets", "batch"} <= inspect.signature(loss).parameters.keys()
+)
 POLICY_GRADIENTS = ("ppo", "ppo_kl", "a2c", "reinforce")
-ON_POLICY = (*POLICY_GRADIENTS, "pqn")
+ON_POLICY = (*POLICY_GRADIENTS, "pqn", "mappo")
+CLONING = ("bc", "flow_matching", "diffusion_bc")
+TEAMS = ("mappo", "qmix")
 DISCRETE = ("dqn", "distributional_dqn", "discrete_cql", "discrete_sac", "discrete_iql")
 DISCRETE += ("quantile_dqn", "pqn")
-NAMES = (*DISCRETE, "sac", "cql", "redq", "iql", "ddpg", "td3", "td3_bc", *POLICY_GRADIENTS)
-NAMES += ("crossq", "tqc")
+
+
+def mix(weights, values, observation):
+    return (abs(weights(observation)) * values).sum(-1)
 
 
 @functools.cache
@@ -28,19 +40,28 @@ def nets_for(name, size=2):
         return jrl.Networks(q=networks.QuantileQ(OBS, size, n_quantiles=3, **small))
     if name in ("dqn", "discrete_cql", "pqn"):
         return jrl.Networks(q=networks.Q(OBS, size, **small))
+    if name == "qmix":
+        mixer = jax.tree_util.Partial(mix, networks.Value(OBS, **small))
+        return jrl.Networks(q=networks.Q(OBS, size, **small), mixer=mixer)
+    if name == "diffusion_bc":
+        return jrl.Networks(denoiser=networks.VectorField(OBS, size, time_scale=100, **small))
     actor, critic = networks.TanhGaussianActor, networks.Critic
-    if name in DISCRETE:
+    if name in (*DISCRETE, "mappo"):
         actor, critic = networks.CategoricalActor, networks.Q
     elif name in ("ddpg", "td3", "td3_bc"):
         actor = networks.DeterministicActor
+    elif name == "fql":
+        actor = networks.OneStepActor
     elif name == "tqc":
         critic = functools.partial(networks.QuantileCritic, n_quantiles=3)
-    return jrl.Networks(
+    nets = jrl.Networks(
         actor=actor(OBS, size, **small),
         critic=networks.Ensemble([critic(OBS, size, **small) for _ in range(2)]),
         value=networks.Value(OBS, **small),
         log_alpha=np.float32(-0.5),
     )
+    has_flow = name in ("flow_matching", "fql")
+    return nets.replace(flow=networks.VectorField(OBS, size, **small)) if has_flow else nets
 
 
 def batch_for(name, shape=(6,), size=2):
@@ -49,19 +70,19 @@ def batch_for(name, shape=(6,), size=2):
     def floats(*trailing):
         return rng.uniform(-0.9, 0.9, (*shape, *trailing)).astype("f")
 
-    action = rng.integers(size, size=shape) if name in DISCRETE else floats(size)
-    batch = {"observation": floats(OBS), "action": action}
+    each = (AGENTS,) if name in TEAMS else ()
+    choices = name in DISCRETE + TEAMS
+    action = rng.integers(size, size=shape + each) if choices else floats(size)
+    batch = {"observation": floats(*each, OBS), "action": action}
+    if name in CLONING:
+        return batch
     if name in ON_POLICY:
         scalars = ("action_log_prob", "advantage", "value_target", "state_value")
-        return (
-            batch
-            | {k: floats() for k in scalars}
-            | {"loc": floats(size), "scale": 1 + floats(size)}
-        )
+        batch |= {key: floats(*each) for key in scalars}
+        return batch | {"loc": floats(size), "scale": 1 + floats(size)}
     terminated = np.arange(np.prod(shape)).reshape(shape) == 0
-    return batch | {
-        "next": {"observation": floats(OBS), "reward": floats(), "terminated": terminated}
-    }
+    after = {"observation": floats(*each, OBS), "reward": floats(), "terminated": terminated}
+    return batch | {"next": after}
 
 
 def arguments(name, nets, batch, **options):

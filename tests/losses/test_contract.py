@@ -1,6 +1,10 @@
 """What holds for every loss."""
 
+import dataclasses
+import functools
 import inspect
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +14,40 @@ from numpy.testing import assert_allclose
 
 import jrl
 from jrl import losses
-from tests.losses.problems import DISCRETE, NAMES, ON_POLICY, arguments, batch_for, call, nets_for
+from tests.losses.problems import (
+    AGENTS,
+    CLONING,
+    DISCRETE,
+    NAMES,
+    TEAMS,
+    arguments,
+    batch_for,
+    call,
+    nets_for,
+)
+
+
+def numbers_of(function):
+    options = inspect.signature(function).parameters.values()
+    keywords = [option for option in options if option.kind is option.KEYWORD_ONLY]
+    return [
+        x.name
+        for x in keywords
+        if not isinstance(x.default, bool | str) and x.name != "loss_function"
+    ]
 
 
 def with_number(name, number):
-    """One traced option. `pqn` has none."""
-    return {} if name == "pqn" else {"clip_value" if name in ON_POLICY else "gamma": number}
+    """One traced option, if the loss has any."""
+    numbers = numbers_of(getattr(losses, name))
+    return {key: number for key in ("gamma", "clip_value", "beta_end") if key in numbers}
+
+
+def test_each_public_function_is_a_loss_under_test_or_a_piece_of_one():
+    functions = {x for x in losses.__all__ if x.islower()}
+    pieces = {"batch_mean", "clear_padding", "clipped_q", "distance", "td_target", "temperature"}
+    pieces |= {"periodic_update", "soft_update", "sample_diffusion", "sample_flow"}
+    assert functions - pieces == set(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -37,7 +69,7 @@ def test_maps_over_options_and_ignores_nan_in_padding_and_terminal_successors(na
         return x
 
     dirty = jax.tree.map(poison, batch)
-    if name not in ON_POLICY and name != "cql":  # CQL draws candidates from the successor.
+    if "next" in batch and name != "cql":  # CQL draws candidates from the successor.
         dirty["next"]["observation"][0] = np.nan
 
     def step(batch, number):
@@ -51,7 +83,7 @@ def test_maps_over_options_and_ignores_nan_in_padding_and_terminal_successors(na
         assert np.isfinite(clean).all()
         assert_allclose(poisoned, clean, rtol=1e-6, atol=1e-7)
     (total, _), _ = results
-    assert (total[0] != total[2]) == (name != "pqn")
+    assert (total[0] != total[2]) == bool(with_number(name, 0))
 
 
 def test_cql_survives_nan_in_a_terminal_successor():
@@ -65,13 +97,13 @@ def test_cql_survives_nan_in_a_terminal_successor():
 def test_unit_axes_are_told_apart(name):
     """One step of one env with one action dimension, in jrl's layout and in TorchRL's."""
     nets, batch = nets_for(name), batch_for(name, (1, 1))
-    if name not in DISCRETE:
+    if name not in DISCRETE + TEAMS:
         nets, batch = nets_for(name, 1), batch_for(name, (1, 1), 1)
     with_unit_axis = jax.tree.map(lambda x: x[..., None] if x.ndim == 2 else x, batch)
     for form in (batch, with_unit_axis):
         total, info = jax.eval_shape(lambda form: call(name, nets, form), form)
         assert total.shape == ()
-        assert name in ON_POLICY or info["td_error"].shape == (1, 1)
+        assert "next" not in batch or info["td_error"].shape == (1, 1)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -79,7 +111,9 @@ def test_bad_input_is_named(name):
     nets, batch = nets_for(name), batch_for(name)
     with pytest.raises(KeyError, match="no 'action'"):
         call(name, nets, {key: x for key, x in batch.items() if key != "action"})
-    with pytest.raises(AttributeError, match=r"'nets' \(Networks\) has no '(actor|q)'"):
+    with pytest.raises(
+        AttributeError, match=r"'nets' \(Networks\) has no '(actor|q|flow|denoiser)'"
+    ):
         call(name, jrl.Networks(), batch)
     with pytest.raises(ValueError, match=r"'action' has shape \(6, 5\).*\(6, 2\)"):
         call(name, nets, batch | {"action": np.zeros((6, 5), "f")})
@@ -123,7 +157,8 @@ def test_misuse_is_named(name, change, options, error, message):
 def test_without_a_reduction_each_term_has_one_number_per_sample(name):
     nets, batch = nets_for(name), batch_for(name)
     total, info = jax.eval_shape(lambda: call(name, nets, batch, reduction="none"))
-    assert {total.shape, *(x.shape for k, x in info.items() if k.startswith("loss"))} == {(6,)}
+    shapes = {total.shape, *(x.shape for k, x in info.items() if k.startswith("loss"))}
+    assert shapes == {(6, AGENTS) if name == "mappo" else (6,)}
 
 
 def test_reductions_weigh_and_leave_out_padding():
@@ -152,6 +187,61 @@ def test_a_critic_may_keep_torchs_unit_axis(name):
         return nets_for(name).replace(critic=jax.tree_util.Partial(q))
 
     assert_allclose(*(call(name, critic(unit), batch_for(name))[0] for unit in (True, False)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_weights_in_a_closure_get_the_gradient_that_they_get_as_leaves(name):
+    nets, batch = nets_for(name), batch_for(name)
+
+    def hidden(net):
+        return jax.tree_util.Partial(lambda *inputs: net(*inputs)) if callable(net) else net
+
+    def in_closures(nets):
+        return call(name, jrl.Networks(**{k: hidden(x) for k, x in vars(nets).items()}), batch)[0]
+
+    def both(nets):
+        return jax.grad(in_closures)(nets), jax.grad(lambda nets: call(name, nets, batch)[0])(nets)
+
+    jax.tree.map(functools.partial(assert_allclose, rtol=1e-5, atol=1e-7), *jax.jit(both)(nets))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class WithActivation:
+    """Holds a function as a leaf, as Equinox's `MLP` does."""
+
+    weight: jax.Array
+    activation: Callable
+
+    def __call__(self, observation):
+        return self.activation(observation @ self.weight)
+
+
+class OnlyQ(NamedTuple):
+    q: WithActivation
+
+
+def test_a_network_may_hold_functions_among_its_leaves():
+    weight, batch = jnp.arange(6.0).reshape(3, 2) / 9, batch_for("dqn")
+    plain = jrl.Networks(q=jax.tree_util.Partial(lambda w, s: jnp.tanh(s @ w), weight))
+    total, grads = jax.value_and_grad(lambda nets: call("dqn", nets, batch)[0])(plain)
+
+    nets = jrl.Networks(q=WithActivation(weight, jnp.tanh))
+    found = jax.grad(lambda nets: call("dqn", nets, batch)[0])(nets)
+    assert_allclose(found.q.weight, grads.q.args[0], rtol=1e-6)
+    assert_allclose(losses.soft_update(nets, nets).q(weight.T), nets.q(weight.T), rtol=1e-6)
+    assert_allclose(call("dqn", OnlyQ(WithActivation(weight, jnp.tanh)), batch)[0], total)
+    with pytest.raises(TypeError, match="'q' is a function, in which JAX finds no weights"):
+        jrl.Networks(q=lambda observation: observation @ weight)
+
+
+@pytest.mark.parametrize("name", [x for x in NAMES if x not in CLONING])
+def test_a_role_that_returns_a_tuple_is_named(name):
+    nets, batch = nets_for(name), batch_for(name)
+    role = "q" if hasattr(nets, "q") else "value" if "advantage" in batch else "critic"
+    twice = jax.tree_util.Partial(lambda net, *inputs: (net(*inputs),) * 2, getattr(nets, role))
+    with pytest.raises(TypeError, match=f"'{role}' returned a tuple; expected one array"):
+        call(name, nets.replace(**{role: twice}), batch)
 
 
 def test_a_critic_without_an_ensemble_axis_is_refused():
@@ -194,14 +284,8 @@ def test_an_eager_gradient_traces_the_networks_only_once():
     assert not calls
 
 
-def numbers_of(function):
-    options = inspect.signature(function).parameters.values()
-    keywords = [option for option in options if option.kind is option.KEYWORD_ONLY]
-    return [option.name for option in keywords if not isinstance(option.default, bool | str)]
-
-
 @pytest.mark.parametrize(
-    "name", [*(x for x in NAMES if x != "pqn"), "soft_update", "periodic_update"]
+    "name", [*(x for x in NAMES if with_number(x, 0)), "soft_update", "periodic_update"]
 )
 def test_every_number_has_a_range(name):
     function, problem = getattr(losses, name), name if name in NAMES else "dqn"
