@@ -1,7 +1,6 @@
 """The tables of `docs/agents.md` and `docs/learning.md` say what the code and the results say."""
 
 import dataclasses
-import inspect
 import re
 from pathlib import Path
 
@@ -10,19 +9,13 @@ import pytest
 import jrl
 from experiments.learning.table import Results
 from experiments.learning.tasks import TASKS
-from jrl.agents import DQN, PPO, PQN, Agent
+from jrl.agents import DQN, PPO, PQN
 from jrl.specs import Box, Discrete
+from tests.agents.helpers import AGENTS, PRESETS
 
 DOCS = Path(__file__).parents[2] / "docs"
 PARTS = re.split(r"^#+ (.*)\n", (DOCS / "agents.md").read_text(), flags=re.MULTILINE)
 SECTIONS = dict(zip(PARTS[1::2], PARTS[2::2], strict=True))
-AGENTS = {
-    name: kind
-    for name in jrl.agents.__all__
-    if inspect.isclass(kind := getattr(jrl.agents, name))
-    if issubclass(kind, Agent) and not inspect.isabstract(kind)
-}
-PRESETS = [(name, preset) for name, kind in AGENTS.items() for preset in kind.presets()]
 
 
 def rows(section):

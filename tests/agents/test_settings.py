@@ -30,7 +30,6 @@ from jrl.agents import (
     TD3BC,
     TQC,
     CrossQ,
-    DroQ,
     Rainbow,
     static,
     trainable,
@@ -38,14 +37,9 @@ from jrl.agents import (
 from jrl.specs import Box, Discrete
 from jrl.training import fit
 from tests.agents import tiny
-from tests.agents.test_agents import moved
+from tests.agents.helpers import AGENTS, KEY, moved, train
 from tests.training.tasks import bits
 
-KEY = jax.random.key(0)
-train = functools.partial(jrl.train, progress=False)
-AGENTS = [A2C, PPO, DQN, SAC, REDQ, DDPG, TD3, TD3BC, IQL, CQL]
-AGENTS += [PQN, Rainbow, TQC, DroQ, CrossQ]
-AGENTS += [jrl.agents.BC, jrl.agents.FlowBC, jrl.agents.FQL]
 TEAMS = [jrl.agents.IPPO, jrl.agents.MAPPO, jrl.agents.QMIX]
 # Another valid value, where neither halving nor negating gives one that matters in a tiny run.
 OTHER = {
@@ -173,7 +167,7 @@ def test_each_setting_changes_the_run_or_is_refused(kind, discrete, online):
     assert without_effect == []
 
 
-@pytest.mark.parametrize("kind", AGENTS + TEAMS)
+@pytest.mark.parametrize("kind", AGENTS.values())
 def test_every_number_has_a_range(kind):
     for field in dataclasses.fields(kind):
         if isinstance(field.default, bool) or field.name in ("networks", "optimizer", "sampler"):
@@ -256,7 +250,7 @@ def test_a_function_for_networks_gives_each_seed_its_own(tmp_path):
         train(agent.replace(layer_norm=True), data, steps=1)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in AGENTS if kind is not CrossQ])
+@pytest.mark.parametrize("kind", [x for x in AGENTS.values() if x not in (CrossQ, *TEAMS)])
 def test_layer_norm_reaches_every_network(kind):
     spec = Discrete(2) if kind in (DQN, Rainbow, PQN) else Box((1,), low=-1, high=1)
     state = jax.eval_shape(lambda: kind(layer_norm=True).init(KEY, Box((2,)), spec))

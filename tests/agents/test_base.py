@@ -1,0 +1,140 @@
+"""What all agents share: networks of your own, optimisers, and clear errors."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from numpy.testing import assert_array_equal
+
+import jrl
+from jrl import networks
+from jrl.agents import CQL, DQN, FQL, IQL, PPO, PQN, SAC, TD3, TQC, CrossQ, Rainbow
+from jrl.losses import PerDimension
+from jrl.specs import Box, Discrete
+from tests.agents import tiny
+from tests.agents.helpers import KEY, ONLINE, QUICK, moved, one_update, train
+
+
+def test_each_role_can_have_its_own_optimiser():
+    sgd = optax.sgd(0.1)
+    agent = IQL(hidden=(32,), optimizer={"actor": optax.set_to_zero(), "critic": sgd, "value": sgd})
+    before, after = one_update(agent, True)
+    assert not moved(before.nets.actor, after.nets.actor)
+    assert moved(before.nets.value, after.nets.value)
+    with pytest.raises(ValueError, match="'optimizer' has none for 'critic'"):
+        one_update(agent.replace(optimizer={"actor": sgd}), True)
+
+
+def test_only_params_of_the_users_networks_are_trained():
+    rngs = nnx.Rngs(0)
+    q = nnx.Sequential(
+        nnx.BatchNorm(2, use_running_average=True, rngs=rngs),
+        nnx.Dropout(0.5, deterministic=True, rngs=rngs),
+        nnx.Linear(2, 2, rngs=rngs),
+    )
+    before, after = one_update(DQN(networks=jrl.Networks(q=q)), True)
+    norms = [state.nets.q.layers[0] for state in (before, after)]
+    assert moved(norms[0].scale, norms[1].scale)
+    assert not moved((norms[0].mean, norms[0].var), (norms[1].mean, norms[1].var))
+
+
+class Both(nnx.Module):
+    def __init__(self, dropout=0.0):
+        rngs = nnx.Rngs(0)
+        self.trunk = nnx.Sequential(nnx.Linear(2, 8, rngs=rngs), nnx.Dropout(dropout))
+        self.policy_head = networks.CategoricalActor(8, 2, hidden=(), rngs=rngs)
+        self.value_head = networks.Value(8, hidden=(), rngs=rngs)
+
+    def actor(self, observation):
+        return self.policy_head(self.trunk(observation))
+
+    def value(self, observation):
+        return self.value_head(self.trunk(observation))
+
+
+def test_one_module_can_play_all_roles_and_stays_the_users():
+    model = Both()
+    agent = PPO(**QUICK, networks=model, rollout_steps=16, epochs=4)
+    with pytest.warns(UserWarning, match="'hidden' would be ignored, since 'networks' is given"):
+        run = jrl.train(agent, tiny.make(True), steps=6_000, progress=False)
+    assert_array_equal(run.policy(tiny.STATES, KEY), tiny.BEST_CHOICES)
+    assert not moved(model, Both())
+    with pytest.raises(ValueError, match=r"'trunk\.layers\.1' is an active Dropout"):
+        jrl.train(PPO(networks=Both(0.5)), tiny.make(True), steps=100)
+
+
+def test_numbers_are_traced_and_sizes_static():
+    structure = jax.tree.structure(PPO())
+    assert jax.tree.structure(PPO(gamma=0.9, learning_rate=0.1, hidden=[64, 64])) == structure
+    assert jax.tree.structure(PPO(epochs=3)) != structure
+
+
+@pytest.mark.parametrize(
+    ("agent", "action_spec", "message"),
+    [
+        (DQN(), Box((1,)), "a Q network needs one Discrete action"),
+        (TD3(), Discrete(2), "a deterministic actor needs .* a vector of floats"),
+        (SAC(), Box((1,)), "finite bounds"),
+        (PPO(epochs=0), Discrete(2), "'epochs' is 0"),
+        (PPO(activation="swish"), Discrete(2), "'activation' is 'swish'"),
+    ],
+)
+def test_bad_settings_are_named(agent, action_spec, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda: agent.init(KEY, Box((2,)), action_spec))
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        PQN(hidden=(4,), memory=4, rollout_steps=4, minibatches=2),
+        TQC(**ONLINE, memory=4, sequence_length=2, burn_in=1, n_quantiles=3),
+        Rainbow(**ONLINE, memory=4, sequence_length=2, burn_in=1, support=None, n_quantiles=3),
+    ],
+    ids=lambda agent: type(agent).__name__,
+)
+def test_a_run_with_memory_traces(agent):
+    env = tiny.make(not isinstance(agent, TQC))
+    metrics = jax.eval_shape(lambda: jrl.training.fit(agent, env, KEY, steps=64, reports=2).metrics)
+    assert metrics["loss_qvalue" if isinstance(agent, TQC) else "loss"].shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("agent", "discrete", "message"),
+    [
+        (CrossQ(), True, "CrossQ needs a vector of floats"),
+        (TQC(), True, "TQC needs a vector of floats"),
+        (SAC(sub_sample_len=2), True, "SAC with 'sub_sample_len' needs a vector of floats"),
+        (PQN(), False, "a Q network needs one Discrete action"),
+        (CrossQ(memory=4), False, "'memory' would be ignored"),
+        (CrossQ(layer_norm=True), False, "'layer_norm' would be ignored"),
+        (DQN(support=(0, 1, 3), n_quantiles=3), True, "unless 'support' is set to None"),
+        (SAC(critic_hidden=8), False, "'critic_hidden' is 8"),
+    ],
+)
+def test_what_an_agent_cannot_do_is_named(agent, discrete, message):
+    with pytest.raises(ValueError, match=message):
+        train(agent, tiny.make(discrete), steps=10_000)
+
+
+def own_networks(observation_spec, action_spec, key):
+    pytest.fail("the run is refused before it builds them")
+
+
+@pytest.mark.parametrize(
+    ("agent", "discrete", "message"),
+    [
+        (IQL.preset("d4rl"), True, "'squashed' would be ignored.*Leave it at True"),
+        (CQL.preset("d4rl"), True, "'bc_warmup_steps' would be ignored.*Leave it at 0"),
+        (IQL(squashed=False, networks=own_networks), False, "'squashed' would be ignored"),
+        (FQL(critic_layer_norm=False, networks=own_networks), False, "'critic_layer_norm' would"),
+        (CrossQ(batch_norm="batch", networks=own_networks), False, "'batch_norm' would be"),
+        (CrossQ(batch_norm="after"), False, "'batch_norm' is 'after'"),
+        (SAC(target_entropy=PerDimension(-0.5)), True, "a discrete action has no dimensions"),
+        (SAC(target_entropy=PerDimension(np.nan)), False, "'target_entropy' is nan"),
+    ],
+)
+def test_what_does_not_apply_is_refused(agent, discrete, message):
+    with pytest.raises(ValueError, match=message):
+        jrl.train(agent, tiny.dataset(discrete), steps=1, progress=False)
