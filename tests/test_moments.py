@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jrl
 from jrl._common import moments as _moments
 from jrl.specs import Box, Discrete
-from jrl.training._tally import Readings, Tally
+from jrl.training._rounds.metrics import Readings, Totals
 
 
 def test_the_normaliser_of_one_env_keeps_its_variance_for_34_million_steps():
@@ -52,6 +52,6 @@ def test_moments_equal_numpys_and_skip_padding():
 
 def test_a_metrics_mean_survives_a_long_report():
     readings = Readings({"loss": (jnp.float32(0.1), 1)}, {})
-    empty = Tally.empty(["loss"], [])
-    tally = jax.lax.fori_loop(0, 20_000_000, lambda i, tally: tally.add(readings, i), empty)
-    assert_allclose(tally.means()["loss"], 0.1, rtol=1e-6)
+    empty = Totals.of(["loss"], [])
+    totals = jax.lax.fori_loop(0, 20_000_000, lambda i, totals: totals.add(readings, i), empty)
+    assert_allclose(totals.means()["loss"], 0.1, rtol=1e-6)

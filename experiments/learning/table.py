@@ -18,7 +18,7 @@ from experiments.benchmarks.harness import machine
 from experiments.learning import records
 from experiments.learning.tasks import TASKS, Task
 from experiments.peers.remote import PEERS_PYTHON, job_for, remote
-from jrl._common.changed_defaults import completed
+from jrl.training._store.changed_defaults import completed
 
 KEPT = records.STORED / "agents.jsonl"
 PAGE = Path(__file__).parents[2] / "docs" / "learning.md"

@@ -19,7 +19,8 @@ class Jrl:
         self.job, self.agent = job, getattr(jrl.agents, job.algorithm)(**settings)
         make: Any = jrl.envs.from_gymnax if job.gymnax else jrl.envs.from_gymnasium
         if job.atari:
-            make, self.agent = jrl.envs.from_envpool, self.agent.replace(networks=_shared_cnn)
+            make = jrl.envs.from_envpool
+            self.agent = self.agent.replace(networks=_shared_cnn, hidden=type(self.agent).hidden)
         env = make(job.env, job.num_envs)
         if job.normalize:
             env = jrl.envs.NormalizeReward(jrl.envs.NormalizeObservation(env))

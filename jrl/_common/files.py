@@ -8,8 +8,11 @@ import re
 import shutil
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 _SCRATCH = ".jrl-scratch"
 
@@ -34,6 +37,8 @@ def free_memory() -> int | None:
         _number("/proc/meminfo", r"MemAvailable:\s*(\d+) kB", scale=1024),
         _cgroup_room("/sys/fs/cgroup", "memory.max", "anon"),
         _cgroup_room("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+        _room_under_limit("address space", "VmSize"),
+        _room_under_limit("data size", "VmData"),
     ]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         bounds.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
@@ -97,34 +102,38 @@ def publish(path: Path) -> Iterator[Path]:
 def scratch(parent: Path, prefix: str) -> Iterator[Path]:
     """Yield a private folder, and remove it afterwards, along with any that dead processes left."""
     parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        # A live owner holds the lock of its folder. The parent's lock covers the moment between
-        # making that folder and locking it.
-        with lock(parent, wait=True):
-            for other in parent.glob(f"{glob.escape(prefix)}*{_SCRATCH}"):
-                with lock(other, wait=False) as abandoned:
-                    if abandoned:
-                        shutil.rmtree(other, ignore_errors=True)
-            folder = Path(tempfile.mkdtemp(_SCRATCH, prefix, parent.absolute()))
-            stack.enter_context(lock(folder, wait=False))
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        yield folder
+    # A live owner holds the lock of its folder, and has taken it before it makes `contents`.
+    for other in parent.glob(f"{glob.escape(prefix)}*{_SCRATCH}/contents"):
+        with lock(other.with_name("lock"), wait=False) as abandoned:
+            if abandoned:
+                shutil.rmtree(other.parent, ignore_errors=True)
+    folder = Path(tempfile.mkdtemp(_SCRATCH, prefix, parent.absolute()))
+    try:
+        with lock(folder / "lock", wait=False):
+            (folder / "contents").mkdir()
+            yield folder / "contents"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def lock(folder: Path, *, wait: bool) -> Iterator[bool]:
-    """Lock a folder until exit or death. Yields False if it is taken or cannot be locked."""
+def lock(file: Path, *, wait: bool) -> Iterator[bool]:
+    """Hold a lock until exit or death. Yields False if it is taken, or if there are no locks."""
     with contextlib.ExitStack() as stack:
-        locked = False
-        if sys.platform != "win32":
-            import fcntl
+        held = filelock.FileLock(file, blocking=wait, thread_local=False)
+        with contextlib.suppress(OSError, NotImplementedError):
+            stack.enter_context(held)
+        yield held.is_locked
 
-            with contextlib.suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                locked = True
-        yield locked
+
+@contextlib.contextmanager
+def open_archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Open a ZIP file as jrl writes them: uncompressed, so it cannot unpack to more than it is."""
+    with zipfile.ZipFile(path) as archive:
+        unpacked, size = sum(x.file_size for x in archive.infolist()), path.stat().st_size
+        if unpacked > size:
+            raise ValueError(f"its {format_bytes(size)} would unpack to {format_bytes(unpacked)}")
+        yield archive
 
 
 def _sync(path: Path) -> None:
@@ -145,6 +154,13 @@ def _cgroup_room(folder: str, limit_file: str, used_key: str) -> int | None:
     limit = _number(f"{folder}/{limit_file}", r"^(\d+)")
     used = _number(f"{folder}/memory.stat", rf"^{used_key} (\d+)")
     return None if limit is None else limit - (used or 0)
+
+
+def _room_under_limit(resource: str, used_key: str) -> int | None:
+    """What a `ulimit` leaves."""
+    limit = _number("/proc/self/limits", rf"^Max {resource} +(\d+)")
+    used = _number("/proc/self/status", rf"^{used_key}:\s*(\d+) kB", scale=1024)
+    return None if limit is None else max(limit - (used or 0), 0)
 
 
 def _number(file: str, pattern: str, scale: int = 1) -> int | None:

@@ -4,13 +4,14 @@ import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jrl._common.counts import check_count
+from jrl._common.span import Span
 from jrl.batch import Batch, Scalar
 from jrl.replay import _sum_tree
 from jrl.replay._frames import FrameStack
@@ -29,14 +30,6 @@ from jrl.replay._samplers import (
 from jrl.replay._store import Store
 
 _MOST_ROWS = 2**29  # Indices, their sums and the nodes of a sum tree all fit int32.
-
-
-class Span(NamedTuple):
-    """What is read for each drawn row: a transition of `n_step` steps, or a sequence of them."""
-
-    n_step: int
-    sequence_length: int | None = None
-    burn_in: int = 0
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -190,7 +183,7 @@ def add(
 ) -> tuple[Store, State, Ring]:
     """Append checked rows. Of more than fit, the last are kept, where they would have ended up."""
     count, capacity = len(rows[0]), ring.capacity
-    # Whole laps before the last leave no trace, and a first piece brings the cursor into place.
+    # Whole passes before the last leave no trace, and a first piece brings the cursor into place.
     pieces = [rows]
     if count > capacity:
         first = slice(-capacity - count % capacity, -capacity)

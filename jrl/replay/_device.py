@@ -15,9 +15,9 @@ from jax.typing import ArrayLike
 from jrl._common.counts import check_count
 from jrl._common.device_memory import require_room
 from jrl._common.dtypes import narrow
+from jrl._common.span import Span
 from jrl.batch import Batch, Scalar
 from jrl.replay import _base, _saving
-from jrl.replay._base import Span
 from jrl.replay._frames import FrameStack
 from jrl.replay._goals import Goals, relabel_rows
 from jrl.replay._layout import Layout

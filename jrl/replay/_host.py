@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from jrl._common import files as _files
 from jrl._common.counts import check_count
+from jrl._common.span import Span
 from jrl.batch import Batch, Scalar
 from jrl.replay import _base, _saving
-from jrl.replay._base import Span
 from jrl.replay._frames import FrameStack
 from jrl.replay._goals import Goals, relabel_rows
 from jrl.replay._layout import Layout

@@ -82,9 +82,9 @@ class Saved(contextlib.ExitStack):
         super().__init__()
         self._path = path
         with contextlib.ExitStack() as stack:
-            file = stack.enter_context(path.open("rb"))
+            path.open("rb").close()  # A file that cannot be opened is not a damaged one.
             with self._reading():
-                self._archive = stack.enter_context(zipfile.ZipFile(file))
+                self._archive = stack.enter_context(_files.open_archive(path))
                 header = json.loads(self._archive.read(_HEADER))
                 if header["format"] != _FORMAT:
                     raise ValueError(f"its format is {header['format']!r}")
@@ -121,6 +121,12 @@ class Saved(contextlib.ExitStack):
         ):
             raise ValueError(f"its cursor {cursor} and size {size} do not fit its capacity")
         self.ring = ring.moved(cursor, size)
+        # The data must fit the header before any memory is taken on the header's word.
+        rows = cursor if size <= cursor else ring.capacity
+        for i, column in enumerate(self.store.columns):
+            if column.dtype != object:
+                row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
+                self._expect(f"columns/{i}", rows * row_bytes)
 
     def fill(self, store: Store) -> tuple[Store, State]:
         """Read the data into a store of zeroed NumPy arrays."""

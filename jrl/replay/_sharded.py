@@ -17,9 +17,9 @@ import numpy as np
 from jrl._common import shards as _shards
 from jrl._common.counts import check_count
 from jrl._common.shards import WHOLE, Mesh
+from jrl._common.span import Span
 from jrl.batch import Batch, Scalar
 from jrl.replay import _base, _device, _sum_tree
-from jrl.replay._base import Span
 from jrl.replay._device import Buffer
 from jrl.replay._frames import FrameStack
 from jrl.replay._goals import Goals

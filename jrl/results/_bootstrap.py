@@ -1,26 +1,20 @@
 """Aggregates over runs, with the stratified percentile bootstrap (Agarwal et al., 2021)."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
+from scipy import stats
 
 from jrl._common.ranges import check_range
 
 Aggregate: TypeAlias = Literal["mean", "iqm", "median"]
 
 _RESAMPLES = 5000
-
-
-def _iqm(values: np.ndarray, axis: int) -> np.ndarray:
-    """The mean without the lowest and the highest quarter, each rounded down to whole runs."""
-    count = values.shape[axis]
-    return np.sort(values, axis).take(range(count // 4, count - count // 4), axis).mean(axis)
-
-
 _AGGREGATES: dict[str, Callable[..., np.ndarray]] = {
     "mean": np.mean,
-    "iqm": _iqm,
+    "iqm": functools.partial(stats.trim_mean, proportiontocut=0.25),
     "median": np.median,
 }
 
@@ -33,12 +27,19 @@ def estimate(strata: Sequence[np.ndarray], aggregate: Aggregate, confidence: flo
     if aggregate not in _AGGREGATES:
         raise ValueError(f"'aggregate' is {aggregate!r}; expected one of {tuple(_AGGREGATES)}")
     check_range(confidence, "confidence", 0, 1, "()")
-    combine, values = _AGGREGATES[aggregate], np.concatenate(strata)
-    ends = np.full((2, values.shape[1]), np.nan)
-    if len(values) > len(strata):
-        sizes = np.array([len(stratum) for stratum in strata])
-        first, size = np.repeat(np.cumsum(sizes) - sizes, sizes), np.repeat(sizes, sizes)
-        picks = first + np.random.default_rng(0).integers(size, size=(_RESAMPLES, len(values)))
-        tails = (1 - confidence) / 2, (1 + confidence) / 2
-        ends = np.transpose([np.quantile(combine(x[picks], 1), tails) for x in values.T])
-    return np.vstack([combine(values, 0), ends])
+    combine = functools.partial(_AGGREGATES[aggregate], axis=-1)
+    several = [stratum.T for stratum in strata if len(stratum) > 1]
+    single = [stratum.T for stratum in strata if len(stratum) == 1]  # SciPy refuses these.
+
+    def pooled(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
+        # Resamples lie along an axis before the runs'.
+        shape = (*samples[0].shape[:-1], 1)
+        fixed = [np.broadcast_to(x if len(shape) == 2 else x[:, None], shape) for x in single]
+        return combine(np.concatenate([*samples, *fixed], axis))
+
+    value = combine(np.concatenate(strata).T)
+    if not several:
+        return np.vstack([value, np.full((2, len(value)), np.nan)])
+    options = {"n_resamples": _RESAMPLES, "batch": 100, "method": "percentile", "rng": 0}
+    found = stats.bootstrap(several, pooled, axis=-1, confidence_level=confidence, **options)
+    return np.vstack([value, *found.confidence_interval])

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from jrl._common.changed_defaults import completed
 from jrl.results._record import Record
+from jrl.training import load_settings
 
 _SETTINGS, _METRICS = "settings.json", "metrics.jsonl"
-_VERSIONS = (1, 2)
 # Settings that JSON cannot hold, and the fingerprint that tells one value of each from another.
 _PROBES = {"networks": "networks", "optimizer": "optimizer", "learning_rate": "optimizer"}
 
@@ -30,7 +29,7 @@ def read_below(top: Path) -> Iterator[Record]:
     if not directories:
         raise ValueError(f"there is no run below {top}: no folder has {_SETTINGS} and {_METRICS}")
     for directory in directories:
-        settings = _read_settings(directory / _SETTINGS) | {"folder": str(directory.parent)}
+        settings = _read_settings(directory) | {"folder": str(directory.parent)}
         if metrics := _read_metrics(directory / _METRICS):
             yield Record(str(directory), settings, metrics)
         else:
@@ -51,16 +50,10 @@ def _directories(top: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _read_settings(file: Path) -> dict[str, Any]:
-    try:
-        record = json.loads(file.read_bytes())
-        version, settings = record["format_version"], dict(record["settings"])
-        options = completed(str(settings.get("agent")), dict(settings.pop("options", {})))
-        fingerprints = dict(record.get("fingerprints", {}))
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is damaged, or not that of a jrl run: {error!r}") from error
-    if version not in _VERSIONS:
-        raise ValueError(f"{file} has format {version!r}, from a newer jrl than this one")
+def _read_settings(directory: Path) -> dict[str, Any]:
+    record = load_settings(directory)
+    settings, fingerprints = record["settings"], record["fingerprints"]
+    options = settings.pop("options")
     # Each seed goes on from an earlier run of its own, which does not make it another experiment.
     if fingerprints.get("start"):
         settings["start"] = True

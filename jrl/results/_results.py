@@ -18,6 +18,7 @@ from jrl.results._record import Record, reports
 from jrl.results._table import Score, Table
 
 _MOST_POINTS = 500
+_GID = "jrl"
 
 
 class Curve(NamedTuple):
@@ -146,11 +147,12 @@ class Results:
             axes = figures.Figure(figsize=(7, 4), dpi=120, layout="constrained").subplots()
         for label, (step, value, low, high, runs) in curves.items():
             marker = "o" if len(step) == 1 else None
-            (line,) = axes.plot(step, value, marker=marker, label=f"{label} (n={runs})")
+            (line,) = axes.plot(step, value, marker=marker, label=f"{label} (n={runs})", gid=_GID)
             axes.fill_between(step, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-        axes.set(xlabel="step", ylabel=f"{_title(aggregate)} {metric.replace('_', ' ')}")
+        axes.set_xlabel("step")
+        axes.set_ylabel(f"{_title(aggregate)} {metric.replace('_', ' ')}", parse_math=False)
         axes.grid(alpha=0.3)
-        axes.legend()
+        _add_legend(axes)
         if path is not None:
             with publish(Path(path).expanduser()) as draft:
                 axes.figure.savefig(draft, format=draft.suffix[1:] or "png")
@@ -179,6 +181,14 @@ class Results:
                 seeds = _groups.by_differences(runs).values()
                 strata[label] = [[reports(run, metric) for run in part] for part in seeds]
         return strata
+
+
+def _add_legend(axes: Any) -> None:
+    """Show labels as typed. Matplotlib would drop `_baseline`, and set `$x$` as a formula."""
+    ours = [line for line in axes.lines if line.get_gid() == _GID]
+    lines = [x for x in axes.get_legend_handles_labels()[0] if x not in ours] + ours
+    for line, text in zip(lines, axes.legend(lines, [""] * len(lines)).texts, strict=True):
+        text.set(text=line.get_label(), parse_math=line not in ours)
 
 
 def _title(aggregate: Aggregate) -> str:

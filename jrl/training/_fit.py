@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrl._common.counts import check_count
+from jrl._common.counts import check_count, check_steps
 from jrl._common.flat import Flat
 from jrl.agents import Agent
 from jrl.specs import Spec
-from jrl.training import _programs
 from jrl.training._plan import PRIOR_FRACTION, make_plan
 from jrl.training._policy import final_policy
-from jrl.training._run import Run
-from jrl.training._runner import LAP
+from jrl.training._rounds import driver
+from jrl.training._rounds.driver import COUNTER_LIMIT
+from jrl.training._rounds.metrics import Totals
+from jrl.training._state import Run
 
 
 def fit(
@@ -22,7 +23,7 @@ def fit(
     env: Any,
     key: jax.Array,
     *,
-    steps: int,
+    steps: int | float,
     reports: int = 20,
     action_spec: Spec | None = None,
     prior_data: Any = None,
@@ -44,26 +45,32 @@ def fit(
         prior_data: As for `train`. Under `jit`, pass it as you would a dataset.
         prior_fraction: As for `train`.
     """
+    steps = check_steps(steps, "steps")
     plan = make_plan(
         agent, env, steps, action_spec, prior_data=prior_data, prior_fraction=prior_fraction
     )
-    if (feed := _programs.compiled_feed(plan)) is None:
+    if (loader := driver.compiled_loader(plan)) is None:
         raise TypeError("fit needs a JAX env or a dataset that fits the device; use jrl.train")
-    if plan.rounds > LAP:
-        raise ValueError(f"'steps' makes {plan.rounds:,} rounds; fit takes {LAP:,}. Use jrl.train.")
+    if plan.rounds > COUNTER_LIMIT:
+        raise ValueError(
+            f"'steps' makes {plan.rounds:,} rounds; fit takes {COUNTER_LIMIT:,}. Use jrl.train."
+        )
+    if not isinstance(key, jax.core.Tracer):  # Outside jit, each call compiles a new scan.
+        driver.make_room_for(plan, object())
     reports = min(check_count(reports, "reports"), plan.rounds)
     ends = np.arange(1, reports + 1) * plan.rounds // reports
     loop, constants = plan.loop, plan.constants()
-    flat = Flat.of(_programs.first_state(_programs.Blueprint.of(plan), agent, key))
-    empty = _programs.empty_tally(_programs.whole_round, loop, constants, flat, feed)
+    flat = Flat.of(driver.first_state(loop, plan.env, agent, key))
+    empty = Totals.of(*driver.whole_round.eval_shape(loop, constants, flat, loader)[1])
 
     def until(flat: Flat, end: Any) -> tuple[Flat, dict[str, jax.Array]]:
-        tally = empty
+        totals = empty
         if loop.idle_rounds and loop.idle != loop:
-            count = jnp.minimum(end, min(loop.idle_rounds, LAP)) - flat.tree.rounds
-            flat, tally = _programs.rounds(loop.idle, constants, flat, tally, feed, count)
-        flat, tally = _programs.rounds(loop, constants, flat, tally, feed, end - flat.tree.rounds)
-        return flat, tally.means()
+            count = jnp.minimum(end, min(loop.idle_rounds, COUNTER_LIMIT)) - flat.tree.rounds
+            flat, totals = driver.rounds(loop.idle, constants, flat, totals, loader, count)
+        count = end - flat.tree.rounds
+        flat, totals = driver.rounds(loop, constants, flat, totals, loader, count)
+        return flat, totals.means()
 
     flat, metrics = jax.lax.scan(until, flat, ends.astype(np.int32))
     counts = ends * loop.steps_per_round

@@ -1,35 +1,64 @@
-"""From a call's arguments to a plan of the run, with all that can be refused refused."""
+"""From a call's arguments to the plan of a run. Whatever must be refused is refused here."""
 
 import dataclasses
+import itertools
 import math
 import warnings
-from collections.abc import Collection
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Iterator
+from fractions import Fraction
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from jrl import envs
-from jrl._common.counts import check_count
 from jrl._common.device_memory import default_device
 from jrl._common.flat import Flat
 from jrl._common.ranges import check_range
-from jrl.agents import CQL, Agent
+from jrl._common.span import Span
+from jrl.agents import Agent, OfflineAgent
+from jrl.batch import Batch, get
 from jrl.datasets import Dataset, DeviceDataset
-from jrl.envs.adapters import layers, normalizes
-from jrl.networks import memories
+from jrl.envs.adapters import layers, mask_in, normalizes
 from jrl.replay import Slices
-from jrl.specs import Spec
-from jrl.training import _feeds, _format_1, _mesh
-from jrl.training._loops import Constants, Loop, Offline, OffPolicy, OnPolicy
-from jrl.training._samples import Span
-from jrl.training._sources import Source, goals_of, open_source, samples_for
+from jrl.specs import Box, Spec, narrowed
+from jrl.training import _mesh
+from jrl.training._rounds import loaders, loops
 
 PRIOR_FRACTION = 0.5
 _MANY_ENVS = 256
-# Programs that were released pass these beside the settings that override them.
-_ONLY_WARNED = ("hidden", "activation", "num_critics", "dueling", "alpha_init", "tau")
+# The most rounds over which `updates_per_step` is met. The product of two such counts fits int32.
+_LONGEST_PERIOD = 2**15
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """What an agent trains on, with its specs.
+
+    Attributes:
+        data: What the agent samples of a dataset, or an endless iterator of batches.
+        first_batch: That iterator's.
+    """
+
+    observation_spec: Spec
+    action_spec: Spec
+    env: envs.Env | None = None
+    data: Any = None
+    first_batch: Batch | None = None
+
+    @property
+    def has_dataset(self) -> bool:
+        return self.env is None and self.first_batch is None
+
+    @property
+    def reads_mask(self) -> bool:
+        """Whether the action mask is part of the observation."""
+        if self.env is not None and "action_mask" not in self.env.extras_spec:
+            return False
+        example = jax.tree.map(lambda leaf: np.zeros(leaf.shape, bool), self.observation_spec)
+        return mask_in(example, self.action_spec, self.observation_spec) is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,30 +68,28 @@ class Plan:
     Attributes:
         rounds: The run's length.
         env: What it collects from: the source's env, which for replay leaves scaling till later.
-        capacity: That of its replay buffer, or 0.
-        sharded: Whether the buffer is split over the mesh.
-        kept: The names of the settings whose earlier defaults it keeps.
     """
 
     agent: Any
     source: Source
-    loop: Loop
+    loop: loops.Loop
     rounds: int
     mesh: Mesh | None
     env: envs.Env | None = None
-    capacity: int = 0
-    sharded: bool = False
     prior_data: DeviceDataset | None = None
-    kept: tuple[str, ...] = ()
 
     @property
     def on_host_env(self) -> bool:
         return self.env is not None and not self.env.jittable
 
-    def constants(self, uncounted_rounds: int = 0) -> Constants:
+    @property
+    def jax_env(self) -> envs.Env | None:
+        return None if self.on_host_env else self.env
+
+    def constants(self, uncounted_rounds: int = 0) -> loops.Constants:
         agent = Flat.of(self.agent.replace(networks=None))  # They are in the state.
         rounds = np.float32(self.rounds), np.float32(uncounted_rounds)
-        return Constants(agent, *rounds, self.prior_data)
+        return loops.Constants(agent, *rounds, self.prior_data)
 
 
 def make_plan(
@@ -72,67 +99,60 @@ def make_plan(
     action_spec: Spec | None,
     *,
     mesh: Mesh | None = None,
-    device: Any = None,
     prior_data: Any = None,
     prior_fraction: float = PRIOR_FRACTION,
     inherited_rows: int | None = None,
-    first_format: Literal["own", "start"] | None = None,
+    resuming: bool = False,
     kept: Collection[str] = (),
 ) -> Plan:
     """`steps` is rounded down to whole rounds, of which there is at least one.
 
     Args:
-        device: One of those that the run is for, if they are not the mesh's or the default.
         inherited_rows: If it starts from an earlier run, how many transitions that one replayed.
-        first_format: Whether the run's own directory, or the run that it starts from, began in
-            format 1. It then keeps the networks of that time, and its own keeps its settings too.
-        kept: Settings that a stored run has decided, and that are therefore not refused.
+        resuming: Whether a directory holds the run. It may then go on with arguments that a new
+            run would be refused for, since they must equal the stored ones.
+        kept: Settings that an earlier run has decided, and that are therefore not refused.
     """
     if not isinstance(agent, Agent):
         raise TypeError(f"expected an agent, such as jrl.agents.PPO(); got {agent!r}")
-    steps = check_count(steps, "steps")
     agent.check_settings()
-    kind = _what_it_learns_from(agent, isinstance(given, envs.Env))
-    source = open_source(agent, given, action_spec)
-    if first_format:
-        spec = _format_1.observation_spec(source.observation_spec)
-        source = dataclasses.replace(source, observation_spec=spec)
-    kept = tuple(sorted(kept))
-    if first_format != "own":
+    kind = _what_it_learns_from(agent, given)
+    source = _open_source(agent, given, action_spec)
+    if not resuming:
         _refuse_ignored_settings(agent, source, kept)
+        _refuse_normalized(given, "the dataset")
     if prior_data is None and prior_fraction != PRIOR_FRACTION:
         raise ValueError("'prior_fraction' would be ignored, since there is no 'prior_data'")
     if prior_data is not None and kind != "replay":
         raise ValueError("'prior_data' is mixed into replay, so it needs an env and such an agent")
-    if isinstance(agent, CQL) and agent.calibrate:
-        source, prior_data = _with_reward_to_go(agent, source, prior_data)
-    common = Flat.of((source.observation_spec, source.action_spec)), source.reads_mask
+    specs = Flat.of((source.observation_spec, source.action_spec))
     if source.env is None:
-        n_step = 1 if first_format == "own" else _n_step_on_data(agent, source)
-        span = Span.of(agent, n_step, _remembers_on_data(agent, source))
+        span = _span_on_data(agent, source, specs)
         _check_goals(agent, given, span)
-        return Plan(agent, source, Offline(*common, 1, span), steps, mesh, kept=kept)
+        return Plan(agent, source, loops.Offline(specs, source.reads_mask, 1, span), steps, mesh)
 
     settings: Any = agent
+    agent.check_env(source.env, prior_data)
     num_envs = source.env.num_envs * _processes_with_envs(agent, source.env, mesh)
     size = settings.rollout_steps * num_envs
-    online, rounds = (*common, size, num_envs, source.env.info_keys), max(1, steps // size)
+    rounds, extras = max(1, steps // size), Flat.of(dict(source.env.extras_spec))
+    online = specs, source.reads_mask, size, num_envs, source.env.info_keys, extras
     if kind == "rollouts":
-        return Plan(agent, source, OnPolicy(*online), rounds, mesh, source.env, kept=kept)
+        return Plan(agent, source, loops.OnPolicy(*online), rounds, mesh, source.env)
 
     prior_rows = 0 if prior_data is None else _prior_rows(settings, prior_data, prior_fraction)
-    if prior_data is not None:
-        _check_goals(agent, prior_data, Span(1))
-        prior_data = (
-            samples_for(agent, prior_data) if isinstance(prior_data, Dataset) else prior_data
-        )
-    loop = OffPolicy(
+    divisor = math.gcd(num_envs, settings.batch_size - prior_rows)
+    loop = loops.OffPolicy(
         *online,
+        capacity=min(settings.buffer_size, rounds * size + (inherited_rows or 0)),
+        buffer_mesh=mesh
+        if mesh is not None and mesh.size > 1 and divisor % mesh.size == 0
+        else None,
         updates=_updates_per_round(settings, size, num_envs),
         warmup_rounds=math.ceil(max(settings.warmup_steps - (inherited_rows or 0), 0) / size),
         random_warmup=inherited_rows is None,
         prior_rows=prior_rows,
-        fixed_length=(device or _first_device(mesh)).platform != "cpu",
+        fixed_length=_first_device(mesh).platform != "cpu",
     )
     if loop.idle_rounds >= rounds:
         warnings.warn(
@@ -140,27 +160,28 @@ def make_plan(
             "makes no update",
             stacklevel=3,
         )
-    rows = settings.batch_size - prior_rows
-    return Plan(
-        agent,
-        source,
-        loop,
-        rounds,
-        mesh,
-        envs.defer_normalization(source.env),
-        capacity=min(settings.buffer_size, rounds * size + (inherited_rows or 0)),
-        sharded=mesh is not None and mesh.size > 1 and math.gcd(num_envs, rows) % mesh.size == 0,
-        prior_data=None if prior_data is None else _on_device(prior_data, prior_rows, mesh),
-        kept=kept,
-    )
+    prior = None if prior_data is None else _prior_on_device(agent, prior_data, prior_rows, mesh)
+    return Plan(agent, source, loop, rounds, mesh, envs.defer_normalization(source.env), prior)
 
 
 def _first_device(mesh: Mesh | None) -> Any:
     return default_device() if mesh is None else mesh.devices.flat[0]
 
 
-def _what_it_learns_from(agent: Agent, online: bool) -> str:
-    name = type(agent).__name__
+def _what_it_learns_from(agent: Agent, given: Any) -> str:
+    name, online = type(agent).__name__, isinstance(given, envs.Env)
+    if isinstance(given, str):
+        raise TypeError(
+            f"expected an env or a dataset, and not its name. "
+            f"Pass jrl.envs.from_gymnasium({given!r}) or jrl.datasets.load({given!r})."
+        )
+    if isinstance(given, dict) or not isinstance(
+        given, envs.Env | Dataset | DeviceDataset | Iterable
+    ):
+        raise TypeError(
+            f"expected a jrl.envs.Env, a dataset or an iterable of batches; got {type(given)}. "
+            "See jrl.envs.from_gymnasium, bridge.from_torchrl and jrl.datasets.load."
+        )
     for kind in agent.learns_from:
         if (kind != "data") == online:
             return kind
@@ -171,16 +192,64 @@ def _what_it_learns_from(agent: Agent, online: bool) -> str:
     raise TypeError(f"{name} learns from its own actions, so it needs a jrl.envs.Env")
 
 
+def _open_source(agent: Any, given: Any, action_spec: Spec | None) -> Source:
+    if isinstance(given, envs.Env):
+        if action_spec is not None:
+            raise ValueError("'action_spec' is for data; an env has its own")
+        return Source(given.observation_spec, given.action_spec, env=given)
+    data, first_batch = given, None
+    if isinstance(given, Dataset):
+        action_spec = given.action_spec if action_spec is None else action_spec
+        data = agent.make_samples(given) if isinstance(agent, OfflineAgent) else given
+        spec = getattr(data, "observation_spec", given.observation_spec)
+    elif action_spec is None:
+        raise ValueError(
+            "batches do not say how many actions there are or what bounds them. "
+            "Pass action_spec=, such as jrl.specs.Box((6,), low=-1, high=1) or Discrete(4)."
+        )
+    else:
+        if isinstance(given, DeviceDataset):
+            example = jax.eval_shape(lambda data: data[jnp.zeros(1, int)], given)
+        else:
+            batches = _endless(given)
+            example = first_batch = next(batches)
+            data = itertools.chain([first_batch], batches)
+        leading = 2 if isinstance(agent, OfflineAgent) and agent.learns_from_windows else 1
+        spec = jax.tree.map(lambda x: Box(x.shape[leading:], x.dtype), get(example, "observation"))
+    return Source(narrowed(spec), narrowed(action_spec, inwards=True), None, data, first_batch)
+
+
+def _endless(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Go through the batches again and again."""
+    while True:
+        empty = True
+        for batch in batches:
+            if not isinstance(batch, dict):
+                raise TypeError(
+                    f"a batch is a dict of arrays; got {type(batch).__name__}. "
+                    "Wrap a torch source in bridge.prefetch."
+                )
+            empty = False
+            yield loaders.narrow_batch(batch)
+        if empty:
+            raise ValueError(
+                "the batches ran out before the run's end. "
+                "Pass an endless iterator, or something that can be iterated again."
+            )
+
+
 def _refuse_ignored_settings(agent: Agent, source: Source, kept: Collection[str]) -> None:
+    ignored = agent.ignored_settings(source.action_spec, source.env is not None)
+    if source.first_batch is not None and getattr(agent, "n_step_on_data", 1) > 1:
+        raise ValueError(
+            "'n_step' would be ignored, since batches do not hold the steps that follow theirs. "
+            "Leave it out and sample batches that span several steps, or pass a dataset."
+        )
     defaults = {field.name: field.default for field in dataclasses.fields(agent)}
-    for name, reason in agent.ignored_settings(source.action_spec, source.env is not None).items():
+    for name, reason in ignored.items():
         value, default = getattr(agent, name), defaults[name]
-        if name in kept or isinstance(value, jax.core.Tracer) or _equal(value, default):
-            continue
-        message = f"'{name}' would be ignored, since {reason}. Leave it at {default!r}."
-        if name not in _ONLY_WARNED:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=4)
+        if not (name in kept or isinstance(value, jax.core.Tracer) or _equal(value, default)):
+            raise ValueError(f"'{name}' would be ignored, since {reason}. Leave it at {default!r}.")
 
 
 def _equal(value: Any, default: Any) -> bool:
@@ -189,29 +258,32 @@ def _equal(value: Any, default: Any) -> bool:
     return bool(value == default)
 
 
-def _with_reward_to_go(agent: CQL, source: Source, prior_data: Any) -> tuple[Source, Any]:
-    """Give Cal-QL's data its returns. Data in any other form must come with them."""
-
-    def complete(data: Any) -> Any:
-        if not isinstance(data, Dataset):
-            return data
-        if isinstance(agent.gamma, jax.core.Tracer):
-            raise ValueError("'calibrate' needs the data's returns, so 'gamma' cannot be traced")
-        return data.with_reward_to_go(gamma=float(agent.gamma))
-
-    if goals_of(agent) is not None:
-        raise ValueError("'calibrate' reads the data's own returns, which 'goals' would change")
-    if source.env is None:
-        return dataclasses.replace(source, data=complete(source.data)), prior_data
-    if prior_data is None:
-        raise ValueError("'calibrate' would be ignored, since there is no 'prior_data'")
-    if any(isinstance(layer, envs.NormalizeReward) for layer in layers(source.env)):
-        raise ValueError("'calibrate' reads the data's own returns, which NormalizeReward rescales")
-    return source, complete(prior_data)
+def is_normalized(data: Any) -> bool:
+    return isinstance(data, Dataset) and data.observations_normalized
 
 
-def _check_goals(agent: Agent, data: Any, span: Span) -> None:
-    if goals_of(agent) is None:
+def _refuse_normalized(data: Any, name: str) -> None:
+    if is_normalized(data):
+        raise ValueError(
+            f"{name} has normalised observations, and the policy would not know their scale. "
+            "Give the raw dataset to an agent with normalize_observations=True."
+        )
+
+
+def _span_on_data(agent: Any, source: Source, specs: Flat) -> Span:
+    n_step = int(getattr(agent, "n_step_on_data", 1)) if source.has_dataset else 1
+    key = jax.eval_shape(lambda: jax.random.key(0))
+    span = loops.span_of(agent, n_step, loops.init_agent.eval_shape(Flat.of(agent), key, specs))
+    if span.sequence_length and not source.has_dataset:
+        raise ValueError(
+            "networks with memory learn from a dataset's episodes, and these are loose batches. "
+            "Pass a dataset, or call agent.update on sequences [B, T] in a loop of your own."
+        )
+    return span
+
+
+def _check_goals(agent: Any, data: Any, span: Span) -> None:
+    if getattr(agent, "goals", None) is None:
         return
     if not isinstance(data, Dataset):
         raise ValueError("'goals' would be ignored, since only a dataset on the host has episodes")
@@ -220,40 +292,6 @@ def _check_goals(agent: Agent, data: Any, span: Span) -> None:
             "'goals' would be ignored in the steps that follow a sample's first. It needs single "
             "transitions: an 'n_step' of 1, and no memory."
         )
-
-
-def _n_step_on_data(agent: Agent, source: Source) -> int:
-    n_step = int(getattr(agent, "n_step_on_data", 1))
-    if n_step > 1 and not source.has_dataset:
-        raise ValueError(
-            "'n_step' would be ignored, since batches do not hold the steps that follow theirs. "
-            "Leave it out and sample batches that span several steps, or pass a dataset."
-        )
-    if source.scaled:
-        if agent.normalize_observations:
-            raise ValueError("the dataset is normalised already; give the agent the raw one")
-        warnings.warn(
-            "the dataset's observations are normalised, so the policy will need its input scaled "
-            "by hand. For one that does so itself, give the raw dataset to an agent with "
-            "normalize_observations=True.",
-            stacklevel=4,
-        )
-    return n_step
-
-
-def _remembers_on_data(agent: Agent, source: Source) -> bool:
-    """Whether its networks have memory. Only the user's own must be built to find that out."""
-    remembers = agent.memory is not None
-    if agent.networks is not None or not type(agent).__module__.startswith("jrl."):
-        specs = source.observation_spec, source.action_spec
-        state = jax.eval_shape(lambda: agent.init(jax.random.key(0), *specs))
-        remembers = bool(memories(state.nets))
-    if remembers and not source.has_dataset:
-        raise ValueError(
-            "networks with memory learn from a dataset's episodes, and these are loose batches. "
-            "Pass a dataset, or call agent.update on sequences [B, T] in a loop of your own."
-        )
-    return remembers
 
 
 def _processes_with_envs(agent: Agent, env: envs.Env, mesh: Mesh | None) -> int:
@@ -272,22 +310,21 @@ def _processes_with_envs(agent: Agent, env: envs.Env, mesh: Mesh | None) -> int:
     return processes
 
 
-def _updates_per_round(agent: Any, size: int, num_envs: int) -> int:
-    if getattr(agent, "updates_per_round", None) is not None:
-        return agent.updates_per_round
-    wanted = size * agent.updates_per_step
-    updates = max(1, round(wanted))
+def _updates_per_round(agent: Any, size: int, num_envs: int) -> Fraction:
+    if agent.updates_per_round is not None:
+        return Fraction(int(agent.updates_per_round))
+    wanted = size * float(agent.updates_per_step)
+    updates = Fraction(wanted).limit_denominator(_LONGEST_PERIOD)
+    if not math.isclose(updates, wanted, rel_tol=0.01):
+        raise ValueError(
+            f"'updates_per_step' is {agent.updates_per_step:g}, which is less than one update in "
+            f"{_LONGEST_PERIOD:,} rounds. Raise it or 'rollout_steps'."
+        )
     if num_envs >= _MANY_ENVS and agent.updates_per_step == type(agent).updates_per_step:
         warnings.warn(
-            f"with {num_envs:,} envs, the default 'updates_per_step' makes {updates:,} updates in "
-            "each round, which takes away the speed of so many envs. Set 'updates_per_round', "
+            f"with {num_envs:,} envs, the default 'updates_per_step' makes {wanted:,.0f} updates "
+            "in each round, which takes away the speed of so many envs. Set 'updates_per_round', "
             "such as to 8, and a larger 'batch_size'.",
-            stacklevel=4,
-        )
-    if not math.isclose(updates, wanted, rel_tol=0.1):
-        warnings.warn(
-            f"'updates_per_step' is {agent.updates_per_step:g}, but a round of {size} steps makes "
-            f"a whole number of updates, {updates}. Raise 'rollout_steps' to get that ratio.",
             stacklevel=4,
         )
     return updates
@@ -296,8 +333,8 @@ def _updates_per_round(agent: Any, size: int, num_envs: int) -> int:
 def _prior_rows(agent: Any, data: Any, fraction: float) -> int:
     if not isinstance(data, Dataset | DeviceDataset):
         raise TypeError(f"'prior_data' is a {type(data).__name__}; see jrl.datasets.load")
-    if getattr(data, "observations_normalized", False):
-        raise ValueError("'prior_data' is normalised, unlike what the env gives; pass the raw data")
+    _refuse_normalized(data, "'prior_data'")
+    _check_goals(agent, data, Span(1))
     if isinstance(agent.sampler, Slices):
         raise ValueError("'prior_data' gives single transitions, and the sampler gives slices")
     check_range(fraction, "prior_fraction", 0, 1, "()")
@@ -309,9 +346,9 @@ def _prior_rows(agent: Any, data: Any, fraction: float) -> int:
     return rows
 
 
-def _on_device(prior_data: Any, rows: int, mesh: Mesh | None) -> DeviceDataset:
-    data = _feeds.to_device(prior_data, rows, mesh)
-    if not isinstance(data, DeviceDataset):
+def _prior_on_device(agent: Any, data: Any, rows: int, mesh: Mesh | None) -> DeviceDataset:
+    data = agent.make_samples(data) if isinstance(data, Dataset) else data
+    if not isinstance(data := loaders.to_device(data, rows, mesh), DeviceDataset):
         raise MemoryError(
             "'prior_data' is too large to move to the device unasked. "
             "Pass prior_data.to_device() if there is room, or select fewer episodes."

@@ -16,7 +16,7 @@ from jrl.envs.adapters import as_mask, mask_in
 from jrl.networks import TeamActor, TeamQ
 from jrl.specs import Box, Discrete, Spec, entries
 from jrl.training._plan import Plan
-from jrl.training._run import RunState
+from jrl.training._state import RunState
 
 
 @jax.tree_util.register_dataclass

@@ -1,41 +1,70 @@
-"""The training call."""
+"""The training call, and what it does between rounds: reports, hooks and saves."""
 
 import contextlib
+import dataclasses
+import enum
+import math
 import os
-from collections.abc import Callable
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from jrl._common.counts import check_count
+from jrl._common.counts import check_steps
+from jrl._common.flat import Flat
 from jrl._common.ranges import check_range
 from jrl.agents import Agent
+from jrl.collectors import Policy
 from jrl.datasets import Dataset
 from jrl.specs import Spec
-from jrl.training import _evaluation, _kept, _mesh, _settings, _signals
-from jrl.training._directory import Directory, Row
-from jrl.training._earlier import Earlier
-from jrl.training._evaluation import Evaluation
+from jrl.training import _mesh
 from jrl.training._plan import PRIOR_FRACTION, Plan, make_plan
-from jrl.training._run import Run
-from jrl.training._runner import first_state
-from jrl.training._trainer import Reporting, Trainer
-from jrl.training._validation import Validation
+from jrl.training._policy import final_policy
+from jrl.training._reports import (
+    Evaluation,
+    Progress,
+    Row,
+    Validation,
+    check_fits,
+    measure,
+    metric_names,
+)
+from jrl.training._rounds.driver import Driver, begin, make_room_for
+from jrl.training._rounds.metrics import Totals
+from jrl.training._state import Run, RunState
+from jrl.training._store import arrays, changed_defaults, format_1, restore, settings
+from jrl.training._store.directory import Directory
 
 _REPORTS = 50
+# A compiled call takes about this long, so that signals and saves need not wait for a report.
+_CALL_SECONDS = 0.5
+_LEAST_SECONDS_BETWEEN_REPORTS_TO_SAVE = 1.0
+
+
+class _Stop(enum.Enum):
+    STOP = "STOP"
+
+
+STOP = _Stop.STOP
+"""What an `on_report` hook returns to end the run, with everything saved."""
 
 
 def train(
     agent: Agent,
     env: Any,
     *,
-    steps: int,
+    steps: int | float,
     seed: int = 0,
     directory: str | os.PathLike[str] | None = None,
     progress: bool = True,
     action_spec: Spec | None = None,
-    report_every: int | None = None,
+    report_every: int | float | None = None,
     callback: Callable[[Row], object] | None = None,
     checkpoint_seconds: float = 60.0,
     tensorboard: bool = False,
@@ -54,7 +83,7 @@ def train(
         agent: One of `jrl.agents`.
         env: An env or, to learn offline, a dataset or any iterable of batches.
         steps: Env transitions, rounded down to whole rollouts, or offline updates.
-        seed: Decides the weights, the episodes and the batches.
+        seed: Any integer. It decides the weights, the episodes and the batches.
         directory: Where to keep settings, metrics, checkpoints and policies. The same call
             resumes the run that it finds there, and one with more `steps` extends it.
         progress: Whether to show a progress bar, or in a log file a line every ten minutes.
@@ -62,7 +91,7 @@ def train(
         report_every: Steps between reports. By default there are about 50. An evaluation and the
             run's end make one too.
         callback: Receives each report's metrics, as a dict of numbers, once they are saved.
-        checkpoint_seconds: The time between checkpoints. Ctrl-C and SIGTERM save one too.
+        checkpoint_seconds: The time between checkpoints. Ctrl-C, SIGTERM and errors save one too.
         tensorboard: Whether to write the metrics for TensorBoard too, into `directory`.
         mesh: Devices to split the envs, the batches, the buffer and the dataset over, on one host
             or several.
@@ -82,25 +111,23 @@ def train(
             infinite. The message names it and the step.
         ValueError: A setting is out of range or would be ignored, or `directory` holds a run with
             other settings. The message names them.
+        FileExistsError: `directory` holds results, but no checkpoint to go on from.
         RuntimeError: Another run is using `directory`.
     """
+    steps = check_steps(steps, "steps")
+    every = steps // _REPORTS if report_every is None else check_steps(report_every, "report_every")
     check_range(checkpoint_seconds, "checkpoint_seconds", 0)
-    if report_every is not None:
-        check_count(report_every, "report_every")
     if tensorboard and directory is None:
         raise ValueError("tensorboard=True needs a 'directory'")
     path = None if directory is None else Path(directory).expanduser().absolute()
-    if path and isinstance(start, str | os.PathLike) and path.resolve() == _resolved(start):
-        raise ValueError("'start' is the run's own directory. To go on there, leave 'start' out.")
     with contextlib.ExitStack() as stack:
-        signals = [] if path is None else stack.enter_context(_signals.deferred())
         mesh = stack.enter_context(_mesh.data_parallel(mesh))
-        earlier = None if start is None else Earlier.open(start, stack)
-        stored = None if path is None else _settings.read(path)
-        first_format, kept = _first_format(stored, earlier), _kept_settings(agent, stored, earlier)
-        agent = _kept.as_it_began(agent, kept)
+        earlier = None if start is None else restore.Earlier.open(start, path, stack)
+        stored = None if path is None else settings.read(path)
+        origin = stored or (earlier.record if earlier else None)
+        kept = changed_defaults.kept_by(origin, agent, only_networks=stored is None)
         plan = make_plan(
-            agent,
+            changed_defaults.as_it_began(agent, kept),
             env,
             steps,
             action_spec,
@@ -108,47 +135,281 @@ def train(
             prior_data=prior_data,
             prior_fraction=prior_fraction,
             inherited_rows=None if earlier is None else earlier.rows,
-            first_format=first_format,
+            resuming=stored is not None,
             kept=kept,
         )
+        plan = format_1.replan(plan, origin, stored)
         if evaluation is not None:
-            _evaluation.check_fits(evaluation, plan.source)
-        held_out = None if validation is None else Validation(plan, validation)
-        every = max(1, (report_every or steps // _REPORTS) // plan.loop.steps_per_round)
-        device = _acting_device(plan, policy_device)
-        state, folder = first_state(plan, seed), None
-        if path is not None:
-            digest = None if earlier is None else earlier.digest()
-            record = _settings.describe(plan, state, steps, seed, prior_data, digest)
-            record["began_in_format"] = 1 if first_format else record["format_version"]
-            folder = stack.enter_context(Directory(path, record, agent, tensorboard))
-        hooks = on_report, callback
-        reporting = Reporting(
-            every, evaluation, seed, *hooks, checkpoint_seconds, progress, held_out
+            check_fits(evaluation, plan, env)
+        trainer = _Trainer(
+            plan,
+            every=max(1, every // plan.loop.steps_per_round),
+            seed=seed,
+            device=_acting_device(plan, policy_device),
+            evaluation=evaluation,
+            validation=None if validation is None else Validation(plan, validation, env),
+            on_report=on_report,
+            callback=callback,
+            checkpoint_seconds=checkpoint_seconds,
+            kept=tuple(sorted(kept)),
         )
-        trainer = Trainer(plan, reporting, folder)
-        trainer.begin(state, earlier, device)
-        del state
-        return trainer.run(signals)
-
-
-def _resolved(path: str | os.PathLike[str]) -> Path:
-    return Path(path).expanduser().resolve()
-
-
-def _kept_settings(agent: Agent, stored: Any, earlier: Earlier | None) -> dict[str, Any]:
-    if stored is not None:
-        return _kept.kept_by(stored, agent)
-    return {} if earlier is None else _kept.of_networks(earlier.kept_settings(agent), agent)
-
-
-def _first_format(stored: Any, earlier: Earlier | None) -> Literal["own", "start"] | None:
-    if earlier is not None:
-        return "start" if earlier.began_in_format_1 else None
-    return "own" if stored and stored["began_in_format"] == 1 else None
+        make_room_for(plan, evaluation.env if evaluation and evaluation.env.jittable else None)
+        state = begin(plan, seed)
+        if path is not None:
+            record = settings.describe(plan, state, steps, seed, prior_data, evaluation)
+            record = settings.with_origin(record, origin, kept, earlier and earlier.digest())
+            trainer.directory = stack.enter_context(Directory(path, record, plan, tensorboard))
+        trainer.begin(state, earlier)
+        del state  # A checkpoint may have replaced it, and its buffer must not stay in memory.
+        return trainer.run(progress)
 
 
 def _acting_device(plan: Plan, device: Any) -> Any:
     if device is not None and not plan.on_host_env:
         raise ValueError("'policy_device' would be ignored, since only a host env has a choice")
     return jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+
+
+@dataclasses.dataclass
+class _Trainer:
+    """Takes a run to its end. Its fields are `train`'s arguments, but `every` counts rounds."""
+
+    plan: Plan
+    every: int
+    seed: int
+    device: Any
+    evaluation: Evaluation | None
+    validation: Validation | None
+    on_report: Callable[[Row, Run], Any] | None
+    callback: Callable[[Row], object] | None
+    checkpoint_seconds: float
+    kept: tuple[str, ...]
+    directory: Directory | None = None
+
+    def begin(self, fresh: RunState, earlier: restore.Earlier | None) -> None:
+        """Take up the directory's latest checkpoint, or else the earlier run, if there is one."""
+        plan, directory = self.plan, self.directory
+        record: dict[str, Any] = {"rounds": 0, "seconds": 0.0, "rows": [], "sums": {}}
+        self._best: Policy | None = None
+        with contextlib.ExitStack() as closing:
+            if found := directory and directory.latest(closing):
+                state, record = restore.resume(plan, fresh, found), found.record
+                if record.get("best_return") is not None:
+                    like = _copy(final_policy(plan, state))
+                    self._best = arrays.fill(found.arrays, "best", like, found.name)
+            else:
+                state = fresh if earlier is None else earlier.hand_on(plan, fresh)
+        self._driver = Driver(plan, state, record["rounds"], record["sums"], self.device)
+        self._history: list[Row] = record["rows"]
+        self._best_return: float | None = record.get("best_return")
+        self._report_due: bool = record.get("report_due", False)
+        self._began, self._saved = time.monotonic() - record["seconds"], self._position
+        if directory is not None:
+            policies = (final_policy(plan, state), self._best) if found else None
+            directory.rewind(self._driver.step, self._history, policies)
+
+    def run(self, progress: bool) -> Run:
+        total = self.plan.rounds * self.plan.loop.steps_per_round
+        with (
+            _Signals(held=self.directory is not None) as signals,
+            Progress(progress, self._driver.step, total) as bar,
+            contextlib.closing(self._driver),
+            self._saving_on_errors(),
+        ):
+            self._loop(signals, bar)
+        state = self._driver.state
+        learned_nothing = state.buffer is not None and not state.agent.updates
+        if learned_nothing and self._driver.step == total and not state.buffer.can_sample:
+            sampler = self.plan.agent.sampler
+            raise ValueError(f"the run made no update: no episode was long enough for {sampler}")
+        return self._result(state, self._history)
+
+    def _loop(self, signals: "_Signals", bar: Progress) -> None:
+        rounds, driver = self.plan.rounds, self._driver
+        stop = self._reached_target()
+        count, idling, saved_at, unsaved_work = 1, None, time.monotonic(), 0.0
+        while (driver.done < rounds or self._report_due) and not stop:
+            # The first call of the warm-up, and after it, is one round. It may be compiling.
+            first, before, started = driver.idling != idling, driver.done, time.monotonic()
+            if not self._report_due:
+                end, idling = self._next_report(), driver.idling
+                driver.advance(1 if first else min(count, end - before))
+                self._report_due = driver.done == end
+            now = time.monotonic()
+            took, since_save, caught = _mesh.greatest(now - started, now - saved_at, signals.caught)
+            count = max(1, int((driver.done - before) * _CALL_SECONDS / max(took, 1e-6)))
+            unsaved_work += 0 if first else took
+            if reported := self._report_due:
+                stop = self._report(bar)
+                due = since_save >= self.checkpoint_seconds or driver.done == rounds
+            else:
+                least = _LEAST_SECONDS_BETWEEN_REPORTS_TO_SAVE
+                due = unsaved_work >= max(self.checkpoint_seconds, least)
+            bar.move_to(driver.step)
+            if due or stop or caught:
+                self._save()
+                saved_at, unsaved_work = time.monotonic(), 0.0
+            if reported and self.callback is not None:
+                self.callback(dict(self._history[-1]))
+            signals.deliver(int(caught))
+
+    def _next_report(self) -> int:
+        done, step = self._driver.done, self._driver.step
+        end = min(done - done % self.every + self.every, self.plan.rounds)
+        if self.evaluation is None:
+            return end
+        due = (step // self.evaluation.every + 1) * self.evaluation.every
+        return min(end, -(-due // self.plan.loop.steps_per_round))
+
+    def _report(self, bar: Progress) -> bool:
+        """Add a row to the metrics, and say whether the run stops there."""
+        driver, answer = self._driver, None
+        driver.check_weights()
+        row: Row = {"step": driver.step, "seconds": time.monotonic() - self._began}
+        row |= {name: float(mean) for name, mean in driver.totals.means().items()}
+        if self.validation is not None:
+            row["validation_loss"] = self.validation.measure(driver.state.agent)
+        if self.evaluation is not None:
+            row |= self._evaluate(self.evaluation)
+        if self.on_report is not None:
+            state = driver.state  # The next round donates it, so the hook gets copies to keep.
+            shared = ("buffer", "collector") if self.plan.on_host_env else ("buffer",)
+            copy = _copy(state.replace(**dict.fromkeys(shared)))
+            copy = copy.replace(**{name: getattr(state, name) for name in shared})
+            answer = self.on_report(dict(row), self._result(copy, [*self._history, row]))
+            row |= {} if answer is STOP else _further_metrics(answer, row)
+        # Only now is the report made. After an error above, the resumed run makes it again.
+        self._history, self._report_due = [*self._history, row], False
+        driver.totals = Totals.of(driver.totals.metrics, driver.totals.watched)
+        bar.note_return(row.get("episode_return", row.get("evaluation_return", math.nan)))
+        if self.directory is not None:
+            self.directory.log(row)
+        return answer is STOP or self._reached_target()
+
+    def _evaluate(self, evaluation: Evaluation) -> Row:
+        driver, size = self._driver, self.plan.loop.steps_per_round
+        if driver.step % evaluation.every >= size and driver.done < self.plan.rounds:
+            return dict.fromkeys(metric_names(evaluation), math.nan)
+        policy = final_policy(self.plan, driver.state)
+        row = measure(evaluation, policy, int(self.seed) + 1)
+        score = row["evaluation_return"]
+        if math.isfinite(score) and (self._best_return is None or score >= self._best_return):
+            self._best, self._best_return = _copy(policy), score
+        return row
+
+    def _reached_target(self) -> bool:
+        if self.evaluation is None or self.evaluation.stop_at is None or not self._history:
+            return False
+        last = self._history[-1]
+        score = last.get("evaluation_return", math.nan)
+        return last["step"] == self._driver.step and score >= self.evaluation.stop_at
+
+    @property
+    def _position(self) -> tuple[int, int]:
+        return self._driver.done, len(self._history)
+
+    def _save(self) -> None:
+        if self.directory is None or self._position == self._saved:
+            return
+        driver, state = self._driver, self._driver.state
+        driver.check_weights()
+        record = {
+            "rounds": driver.done,
+            "seconds": time.monotonic() - self._began,
+            "rows": self._history,
+            "sums": driver.totals.sums_by_name(),
+            "report_due": self._report_due,
+            "best_return": self._best_return,
+        }
+        self.directory.save(driver.step, state, final_policy(self.plan, state), self._best, record)
+        self._saved = self._position
+
+    @contextlib.contextmanager
+    def _saving_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # Several processes must save together, and the others may not have failed.
+            if self.directory and not self._driver.watch.failed and jax.process_count() == 1:
+                try:
+                    end, before = self._next_report(), self._driver.done
+                    self._driver.finish()
+                    self._report_due |= before < end == self._driver.done
+                    self._save()
+                except Exception as failure:
+                    error.add_note(f"The run could not be saved: {failure!r}")
+            raise
+
+    def _result(self, state: RunState, rows: list[Row]) -> Run:
+        names = dict.fromkeys(name for row in rows for name in row)
+        metrics = {name: np.array([row.get(name, math.nan) for row in rows]) for name in names}
+        return Run(final_policy(self.plan, state), state, metrics, self._best, self.kept)
+
+
+class _Signals(contextlib.AbstractContextManager["_Signals"]):
+    """Holds Ctrl-C and SIGTERM back until the run is saved. A second signal acts at once.
+
+    Attributes:
+        caught: The number of the signal that waits, or 0.
+    """
+
+    def __init__(self, held: bool) -> None:
+        held = held and threading.current_thread() is threading.main_thread()
+        found = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if held}
+        self._handlers = {n: x for n, x in found.items() if x not in (None, signal.SIG_IGN)}
+        self._hold()
+
+    def deliver(self, number: int) -> None:
+        """Let a signal take its course. If the program's own handler returns, the run goes on."""
+        if number:
+            self.caught = number
+            self.__exit__()
+            self._hold()
+
+    def __exit__(self, *exception: object) -> None:
+        self._release()
+        number, self.caught = self.caught, 0
+        if number:
+            signal.raise_signal(number)
+
+    def _hold(self) -> None:
+        self.caught = 0
+        for number in self._handlers:
+            signal.signal(number, self._note)
+
+    def _release(self) -> None:
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._note:  # A hook may have set another since.
+                signal.signal(number, handler)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self.caught = number
+        self._release()
+
+
+def _further_metrics(answer: Any, row: Row) -> Row:
+    if answer is None:
+        return {}
+    if not isinstance(answer, Mapping):
+        raise TypeError(
+            f"'on_report' returned {answer!r}; expected None, a dict of numbers or STOP"
+        )
+    for name, value in answer.items():
+        if name in row:
+            raise ValueError(f"'on_report' returned '{name}', which is a metric of the run already")
+        if not isinstance(name, str) or np.ndim(value) or isinstance(value, str | None):
+            raise TypeError(f"'on_report' returned {value!r} for {name!r}; expected one number")
+    return {name: float(value) for name, value in answer.items()}
+
+
+def _copy(tree: Any) -> Any:
+    """Copy the arrays that a later round could donate."""
+    flat = Flat.of(tree)
+    copies = iter(_copies([x for x in flat.leaves if isinstance(x, jax.Array)]))
+    leaves = [next(copies) if isinstance(x, jax.Array) else x for x in flat.leaves]
+    return flat.structure.unflatten(leaves)
+
+
+@jax.jit
+def _copies(arrays: list[jax.Array]) -> list[jax.Array]:
+    return [*map(jnp.copy, arrays)]

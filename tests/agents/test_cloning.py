@@ -105,7 +105,7 @@ def test_windows_on_the_host_on_a_device_and_in_batches_are_alike(monkeypatch):
     first = train(agent, data, steps=3).state.agent
     windows, spec = data.windows(2, 2), data.action_spec
     moved = train(agent, windows.to_device(), steps=3, action_spec=spec).state.agent
-    monkeypatch.setattr("jrl.training._feeds._MOST_BYTES_ON_CPU", 0)
+    monkeypatch.setattr("jrl.training._rounds.loaders._MOST_BYTES_ON_CPU", 0)
     for other in (moved, train(agent, data, steps=3).state.agent):
         jax.tree.map(functools.partial(assert_allclose, atol=1e-6), other.nets, first.nets)
     with pytest.raises(ValueError, match=r"'action' has .*expected \[B, 3\].*windows\(2, 2\)"):

@@ -10,7 +10,7 @@ import numpy as np
 import jrl
 from jrl import estimators, losses, replay
 from jrl.specs import Box, Discrete
-from jrl.training._programs import lower
+from tests.compiled.whole_run import lower
 from tests.losses import problems
 
 STEPS, ENVS, BATCH, CAPACITY = 128, 64, 256, 1_000_000

@@ -108,7 +108,7 @@ def test_observations_are_the_goals_of_data_that_has_none(monkeypatch):
 
     train = functools.partial(jrl.train, jrl.agents.BC(hidden=(4,), goals=goals), data, steps=3)
     on_device = train(progress=False)
-    monkeypatch.setattr("jrl.training._feeds._MOST_BYTES_ON_CPU", 0)
+    monkeypatch.setattr("jrl.training._rounds.loaders._MOST_BYTES_ON_CPU", 0)
     assert_allclose(train(progress=False).metrics["loss_bc"], on_device.metrics["loss_bc"], 1e-5)
 
 

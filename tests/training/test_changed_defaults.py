@@ -8,10 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jrl
-from jrl._common.changed_defaults import CHANGES
 from jrl.agents import CrossQ
 from jrl.networks import BoundedGaussianActor, TanhGaussianActor
 from jrl.training import load_policy
+from jrl.training._store.changed_defaults import CHANGES
 from tests.training.former_calls import AGENTS, actions, train
 from tests.training.tasks import bits
 

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jrl
 from jrl.agents import CQL, DQN, IQL, PPO, policies
 from jrl.replay import Prioritized
-from jrl.training import STOP, Evaluation, _runner, load_policy
+from jrl.training import STOP, Evaluation, load_policy
+from jrl.training._rounds import driver
 from tests.agents import tiny
 from tests.training import child, tasks
 from tests.training.tasks import bits, stop_at
@@ -195,13 +196,13 @@ def test_rounds_start_again_from_0_without_repeating_themselves(monkeypatch, tmp
         return child.dqn(report_every=32, **options)
 
     plain = run()
-    monkeypatch.setattr(_runner, "LAP", 8)
-    lapped = run()
-    assert lapped.state.rounds == 20 % 8
-    assert lapped.state.agent.updates == plain.state.agent.updates
-    assert_array_equal(lapped.metrics["step"], plain.metrics["step"])
-    assert_array_equal(lapped.metrics["loss"][:8], plain.metrics["loss"][:8])
-    assert bits(lapped.state.key) != bits(plain.state.key)
+    monkeypatch.setattr(driver, "COUNTER_LIMIT", 8)
+    wrapped = run()
+    assert wrapped.state.rounds == 20 % 8
+    assert wrapped.state.agent.updates == plain.state.agent.updates
+    assert_array_equal(wrapped.metrics["step"], plain.metrics["step"])
+    assert_array_equal(wrapped.metrics["loss"][:8], plain.metrics["loss"][:8])
+    assert bits(wrapped.state.key) != bits(plain.state.key)
     with pytest.raises(KeyboardInterrupt):
         run(directory=tmp_path, callback=stop_at(320))
-    assert bits(run(directory=tmp_path).state) == bits(lapped.state)
+    assert bits(run(directory=tmp_path).state) == bits(wrapped.state)

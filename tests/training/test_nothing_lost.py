@@ -79,7 +79,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
 )
 def test_a_bad_observation_is_named_and_the_good_files_stay(tmp_path, agent, bad):
     options = {"directory": tmp_path, "report_every": 8, "checkpoint_seconds": 0}
-    with pytest.raises(FloatingPointError, match=r"'observation' became NaN .* at step 24\."):
+    with pytest.raises(FloatingPointError, match=r"'observation' is NaN .* at step 24\."):
         train(agent, tasks.sensor(bad, at=10), steps=96, **options)
     assert checkpoints(tmp_path) == [8, 16]
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(load_policy(tmp_path)))

@@ -54,9 +54,8 @@ def test_an_offline_policy_carries_its_scaler(tmp_path):
     assert_array_equal(run.policy(states), tiny.BEST_CHOICES)
     assert_array_equal(load_policy(tmp_path)(states), tiny.BEST_CHOICES)
 
-    with pytest.warns(UserWarning, match="normalize_observations=True"):
-        by_hand = train(agent, data.normalize_observations(), steps=500)
-    assert_array_equal(by_hand.policy(data.statistics().normalize(states)), tiny.BEST_CHOICES)
+    with pytest.raises(ValueError, match="normalize_observations=True"):
+        train(agent, data.normalize_observations(), steps=500)
 
 
 class Watching(DQN):

@@ -13,7 +13,8 @@ import bridge
 import jrl
 from jrl.agents import DQN, IQL, PPO, SAC
 from jrl.specs import Box, Discrete
-from jrl.training import _feeds, _plan, fit
+from jrl.training import _plan, fit
+from jrl.training._rounds import loaders
 from tests.agents import tiny
 
 train = functools.partial(jrl.train, progress=False)
@@ -45,7 +46,7 @@ def test_a_torchrl_env_with_continuous_actions_trains_off_policy():
 def test_a_dataset_without_room_on_the_device_gives_the_same_run(monkeypatch, n_step):
     agent, data = OFFLINE.replace(n_step=n_step), tiny.dataset(True)
     on_device = train(agent, data, steps=10)
-    monkeypatch.setattr(_feeds, "free_bytes", lambda device: data.nbytes)
+    monkeypatch.setattr(loaders, "free_bytes", lambda device: data.nbytes)
     monkeypatch.delattr(type(data).__base__, "to_device")
     on_host = train(agent, data, steps=10, report_every=4)
     assert_same(on_host.state.agent, on_device.state.agent, rtol=1e-5, atol=1e-7)
@@ -134,6 +135,8 @@ def test_misuse_is_named():
     with pytest.raises(TypeError, match="DataOnly is an offline agent"):
         train(DataOnly(), env, steps=10)
     with pytest.raises(TypeError, match=r"PPO .* needs a jrl\.envs\.Env"):
+        train(PPO(), tiny.dataset(True), steps=10)
+    with pytest.raises(TypeError, match=r"from_gymnasium\('CartPole-v1'\)"):
         train(PPO(), "CartPole-v1", steps=10)
     with pytest.raises(TypeError, match="expected an agent"):
         train(PPO, env, steps=10)

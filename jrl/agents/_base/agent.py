@@ -21,6 +21,7 @@ from jrl.agents._base.settings import Need, Settings, check_widths, needing, sta
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar, align, get, padding_mask, shard_batch
 from jrl.collectors import Policy
+from jrl.envs import Env
 from jrl.losses import Info, Loss, Nets
 from jrl.networks import (
     Activation,
@@ -113,7 +114,11 @@ class Agent(Settings, abc.ABC):
         if name not in (presets := cls.presets()):
             has = f"only {', '.join(map(repr, presets))}" if presets else "nor any other"
             raise ValueError(f"{cls.__name__} has no preset {name!r}, {has}")
-        return cls(**presets[name] | settings)
+        agent = cls(**presets[name] | settings)
+        # What `settings` override in any run, as `networks` does `hidden`, is not the user's fault.
+        runs = [(spec, online) for spec in (Box(), Discrete(2)) for online in (True, False)]
+        unread = set(presets[name]).intersection(*(agent.ignored_settings(*run) for run in runs))
+        return cls(**{k: x for k, x in presets[name].items() if k not in unread} | settings)
 
     @classmethod
     def presets(cls) -> Presets:
@@ -287,6 +292,9 @@ class Agent(Settings, abc.ABC):
                 f"{type(self).__name__} overrides 'policy', which applies "
                 "'normalize_observations'. Override 'make_policy' instead."
             )
+
+    def check_env(self, env: Env, prior_data: Any) -> None:
+        """Raise `ValueError` if it cannot learn in this env, with this `prior_data` or None."""
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         """The settings that such a run would not read, each with the reason.

@@ -1,11 +1,13 @@
 """Conservative Q-learning."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import Partial
 
-from jrl import losses
+from jrl import envs, losses
 from jrl._common.ranges import FINITE, FRACTION, NON_NEGATIVE
 from jrl.agents import policies
 from jrl.agents._base.off_policy import OffPolicyAgent
@@ -13,6 +15,8 @@ from jrl.agents._base.settings import static, traced
 from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
+from jrl.datasets import Dataset
+from jrl.envs.adapters import layers
 from jrl.losses import Loss, Nets
 from jrl.networks import Networks, make_actor, make_critics, make_q
 from jrl.specs import Discrete, Spec
@@ -75,6 +79,24 @@ class CQL(OffPolicyAgent):
             calibrate=self.calibrate,
             loss_function="l2",
         )
+
+    def make_samples(self, dataset: Dataset) -> Any:
+        """Give Cal-QL's data its returns. Data in any other form must come with them."""
+        if not self.calibrate:
+            return super().make_samples(dataset)
+        if self.goals is not None:
+            raise ValueError("'calibrate' reads the data's own returns, which 'goals' would change")
+        if isinstance(self.gamma, jax.core.Tracer):
+            raise ValueError("'calibrate' needs the data's returns, so 'gamma' cannot be traced")
+        return dataset.with_reward_to_go(gamma=float(self.gamma))
+
+    def check_env(self, env: envs.Env, prior_data: Any) -> None:
+        if self.calibrate and prior_data is None:
+            raise ValueError("'calibrate' would be ignored, since there is no 'prior_data'")
+        if self.calibrate and any(isinstance(x, envs.NormalizeReward) for x in layers(env)):
+            raise ValueError(
+                "'calibrate' reads the data's own returns, which NormalizeReward rescales"
+            )
 
     def make_policy(self, state: AgentState, explore: bool, progress: Scalar) -> Policy:
         if state.continuous:

@@ -75,8 +75,8 @@ class Entry:
 
     def fill(self, bar: tqdm, needed: int) -> None:
         """Unpack the source, or wait for the process that does. `needed` bytes must be free."""
-        turn = self.folder.parent / ".locks" / self.folder.name
-        turn.mkdir(parents=True, exist_ok=True)
+        turn = self.folder.parent / ".locks" / f"{self.folder.name}.lock"
+        turn.parent.mkdir(parents=True, exist_ok=True)
         # Where a file system has no locks, each process unpacks, and the first to finish wins.
         with lock(turn, wait=True):
             if self._open() is None:

@@ -17,10 +17,10 @@ from jrl._common.files import publish
 from jrl._common.flat import Flat
 from jrl._common.moments import Moments
 from jrl.collectors import Policy
-from jrl.training import _fingerprints, _format_1, _kept
-from jrl.training._arrays import bits_of, is_key, named_leaves
-from jrl.training._json import CUSTOM, spec_from_json
 from jrl.training._policy import CompletePolicy
+from jrl.training._store import changed_defaults, fingerprints, format_1
+from jrl.training._store.arrays import bits_of, is_key, named_leaves
+from jrl.training._store.as_json import CUSTOM, spec_from_json
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.npz", "best_policy.npz"
 FORMAT_VERSION = 2
@@ -36,6 +36,7 @@ def save_policy(path: Path, policy: Any, record: dict[str, Any]) -> None:
         "began_in_format": record["began_in_format"],
         "settings": record["settings"],
         "kept_settings": record["kept_settings"],
+        "defaults_revision": record["defaults_revision"],
         "networks": record["fingerprints"]["networks"],
         "reads_mask": policy.reads_mask,
         "normalizers": [],
@@ -81,9 +82,9 @@ def load_policy(
 
     specs = [spec_from_json(header["settings"][key]) for key in ("observation_spec", "action_spec")]
     if header.get("began_in_format", version) == 1:
-        specs[0] = _format_1.observation_spec(specs[0])
+        specs[0] = format_1.observation_spec(specs[0])
     builder = agent or _agent_of(header["settings"], path)
-    builder = _kept.as_it_began(builder, _kept.kept_by(header, builder))
+    builder = changed_defaults.as_it_began(builder, changed_defaults.kept_by(header, builder))
     skeleton, nets = _skeleton(builder, header, specs)
     expected = named_leaves(skeleton)
     for name in sorted(arrays.keys() | expected.keys()):
@@ -91,8 +92,8 @@ def load_policy(
         if stored != needed and not (name in expected and is_key(expected[name])):
             raise ValueError(f"{path} has {stored} for '{name}', where the agent has {needed}")
     if agent is not None and "networks" in header:
-        ours = _fingerprints.of_networks(nets, *specs)
-        if changed := _fingerprints.differences(header["networks"], ours, "agent"):
+        ours = fingerprints.of_networks(nets, *specs)
+        if changed := fingerprints.differences(header["networks"], ours, "agent"):
             raise ValueError(f"{path} is from other networks: {'; '.join(changed)}")
     leaves = [_as_jax(arrays[name], like) for name, like in expected.items()]
     return jax.tree.unflatten(jax.tree.structure(skeleton), leaves)

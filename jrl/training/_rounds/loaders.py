@@ -1,6 +1,7 @@
-"""Feeds, which gather each round's batch: `gather(request, collector) -> (collector, batch)`.
+"""Where a round's batch comes from: an env's rollout, a dataset's samples, or an iterator.
 
-Those that are pytrees run inside the compiled program. The others run on the host between rounds.
+Each loader has `gather(request, collector) -> (collector, batch)`. Those that are pytrees run
+inside the compiled program. The others run on the host between rounds.
 """
 
 import dataclasses
@@ -10,22 +11,22 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from jrl import collectors
 from jrl._common.device_memory import default_device, free_bytes
+from jrl._common.dtypes import narrow
 from jrl._common.flat import Flat
 from jrl._common.prefetch import background
-from jrl.batch import Batch
+from jrl._common.span import Span
+from jrl.batch import Batch, key_name
 from jrl.datasets import Dataset, DeviceDataset
 from jrl.envs import Env, Scaler
-from jrl.training import _mesh, _samples
-from jrl.training._loops import sampling_key
-from jrl.training._samples import Span
-from jrl.training._sources import narrow_batch
+from jrl.training import _mesh
 
-# The rest is for the networks, the buffer and the update.
+# How much of a device's free memory a dataset may take. The update and the buffer need the rest.
 _SHARE_OF_MEMORY = 0.5
 # A CPU gains little from a second copy of a large dataset, which may be mapped from disk.
 _MOST_BYTES_ON_CPU = 2**31
@@ -81,7 +82,7 @@ class Samples:
     span: Span = dataclasses.field(metadata={"static": True})
 
     def gather(self, key: jax.Array, collector: None) -> tuple[None, Batch]:
-        return None, _samples.draw(self.data, key, self.batch_size, self.span)
+        return None, draw(self.data, key, self.batch_size, self.span)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,8 +115,7 @@ def sample_ahead(
         for start in itertools.count(first, _ROUNDS_OF_INDICES):
             rounds = np.arange(start, start + _ROUNDS_OF_INDICES).astype(np.uint32)
             for indices in np.asarray(_indices(key, rounds, len(data), batch_size, span)):
-                ours = np.split(indices, processes, axis=1)[process]
-                batch = narrow_batch(data[ours[0] if span.is_one_row else ours])
+                batch = read(data, np.split(indices, processes, axis=1)[process], span)
                 yield jax.device_put(batch) if mesh is None else batch
 
     source = with_goals() if data.is_random else batches()
@@ -125,7 +125,7 @@ def sample_ahead(
 @jax.jit(static_argnums=(2, 3, 4))
 def _indices(key: jax.Array, rounds: Any, size: int, batch_size: int, span: Span) -> jax.Array:
     keys = jax.vmap(sampling_key, (None, 0))(key, rounds)
-    return jax.vmap(lambda key: _samples.window_indices(key, size, batch_size, span))(keys)
+    return jax.vmap(lambda key: window_indices(key, size, batch_size, span))(keys)
 
 
 def to_device(data: Dataset | DeviceDataset, batch_size: int, mesh: Mesh | None) -> Any:
@@ -147,3 +147,38 @@ def to_device(data: Dataset | DeviceDataset, batch_size: int, mesh: Mesh | None)
     if too_large if mesh is None else _mesh.greatest(too_large)[0]:
         return data
     return data.to_device(mesh if shards > 1 else whole)
+
+
+def sampling_key(key: jax.Array, rounds: Any) -> jax.Array:
+    """The key by which a round samples a dataset, given the run's."""
+    return jax.random.fold_in(jax.random.fold_in(key, rounds), 1)
+
+
+def window_indices(key: jax.Array, size: int, batch_size: int, span: Span) -> jax.Array:
+    """`[steps, batch_size]`: the rows that `dataset.sample` draws, and those that follow them."""
+    first = jax.random.randint(key, (batch_size,), 0, size, jnp.int32)
+    steps = span.burn_in + (span.sequence_length or span.n_step)
+    rows = first + jnp.arange(steps, dtype=jnp.int32)[:, None]
+    # A sequence goes on from the last episode to the first, so each row is learned from as often.
+    return rows % size if span.sequence_length else jnp.minimum(rows, size - 1)
+
+
+def draw(data: Any, key: jax.Array, batch_size: int, span: Span) -> Batch:
+    """Sample a dataset on the device: transitions, or for several steps windows of them."""
+    if span.is_one_row:
+        return data.sample(key, batch_size)
+    return data[window_indices(key, len(data), batch_size, span)]
+
+
+def read(data: Any, indices: np.ndarray, span: Span) -> Batch:
+    """What `draw` gives, from a dataset on the host and its `window_indices`."""
+    return narrow_batch(data[indices[0] if span.is_one_row else indices])
+
+
+def narrow_batch(batch: Batch) -> Batch:
+    """Give NumPy arrays the dtypes that JAX would, but refuse values that do not fit them."""
+    if not any(isinstance(x, np.ndarray) and x.itemsize > 4 for x in jax.tree.leaves(batch)):
+        return batch
+    return jax.tree.map_with_path(
+        lambda path, x: narrow(x, key_name(path)) if isinstance(x, np.ndarray) else x, batch
+    )

@@ -31,6 +31,11 @@ class RunState:
     episodes: Any = None
     buffer: Any = None
 
+    @property
+    def round_key(self) -> jax.Array:
+        """The source of the next round's randomness."""
+        return jax.random.fold_in(self.key, self.rounds)
+
     def replace(self, **parts: Any) -> Self:
         """Return a copy with other parts."""
         return dataclasses.replace(self, **parts)

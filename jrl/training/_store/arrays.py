@@ -1,5 +1,9 @@
-"""A pytree as arrays by name, and back: whole, or in the pieces that each process holds."""
+"""A pytree as arrays by name, and back: whole, or in the shards that each process holds.
 
+A stored array is anything with a `shape` that `np.asarray` reads.
+"""
+
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,8 +42,22 @@ def pieces(tree: Any) -> dict[str, Any]:
     return found
 
 
-def has(arrays: Mapping[str, Any], name: str) -> bool:
-    return name in arrays or any(key.startswith(f"{name}[") for key in arrays)
+def check_shapes(
+    arrays: Mapping[str, Any], prefix: str, tree: Any, owner: str, optional: tuple[str, ...] = ()
+) -> None:
+    """Raise unless `fill` would find each leaf in its shape. It reads no array."""
+    for name, like in named_leaves(tree, prefix).items():
+        shape = jax.eval_shape(bits_of, like).shape if is_key(like) else np.shape(like)
+        if shards := _shards(arrays, name):
+            found = tuple(np.max([[x.stop for x in at] for at in shards.values()], 0).tolist())
+        elif name in arrays:
+            found = np.shape(arrays[name])
+        elif name.endswith(optional) or 0 in shape:
+            continue
+        else:
+            raise ValueError(f"{owner} has no '{name}', so it holds other networks or settings")
+        if found != shape:
+            raise ValueError(f"{owner} has {found} for '{name}'; expected {shape}")
 
 
 def fill(
@@ -51,59 +69,53 @@ def fill(
         owner: What messages call the arrays.
         optional: A leaf whose name ends in one of these may be missing, and then stays.
     """
-    leaves = []
-    for name, like in named_leaves(tree, prefix).items():
-        if has(arrays, name):
-            leaves.append(_read(arrays, name, like, owner))
-        elif name.endswith(optional) or not np.size(like):
-            leaves.append(like)
-        else:
-            raise ValueError(f"{owner} has no '{name}', so it holds other networks or settings")
+    check_shapes(arrays, prefix, tree, owner, optional)
+    leaves = [
+        _read(arrays, name, like) if name in arrays or _shards(arrays, name) else like
+        for name, like in named_leaves(tree, prefix).items()
+    ]
     return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
 
-def _read(arrays: Mapping[str, Any], name: str, like: Any, owner: str) -> Any:
+def _read(arrays: Mapping[str, Any], name: str, like: Any) -> Any:
     target = bits_of(like)
     shape, dtype = np.shape(target), getattr(target, "dtype", None)
-    loaded: dict[str, np.ndarray] = {}
+
+    @functools.cache
+    def whole() -> np.ndarray:
+        if name in arrays:
+            return _as_numpy(arrays[name], dtype)
+        joined = np.zeros(shape, dtype)
+        for key, place in _shards(arrays, name).items():
+            joined[place] = _as_numpy(arrays[key], dtype)
+        return joined
 
     def part(index: Any) -> np.ndarray:
-        if (shard := name + _label(index, shape)) in arrays:
-            return _as_numpy(arrays[shard], dtype)
-        if not loaded:
-            loaded[name] = _whole(arrays, name, dtype)
-        if loaded[name].shape != shape:
-            raise ValueError(f"{owner} has {loaded[name].shape} for '{name}'; expected {shape}")
-        return loaded[name][index]
+        shard = name + _label(index, shape)
+        return _as_numpy(arrays[shard], dtype) if shard in arrays else whole()[index]
 
     if not isinstance(like, jax.Array):
-        return np.array(part((slice(None),) * len(shape)))
+        return np.array(whole())
     sharding, committed = target.sharding, target.committed
     if not is_key(like):
         like.delete()
     if committed:
         value = jax.make_array_from_callback(shape, sharding, part, dtype)
     else:
-        value = jax.device_put(part((slice(None),) * len(shape)))
+        value = jax.device_put(whole())
     value = jax.block_until_ready(jnp.copy(value))  # Only what XLA owns can be donated.
     return (
         jax.random.wrap_key_data(value, impl=jax.random.key_impl(like)) if is_key(like) else value
     )
 
 
-def _whole(arrays: Mapping[str, Any], name: str, dtype: Any) -> np.ndarray:
-    if name in arrays:
-        return _as_numpy(arrays[name], dtype)
-    places = {
-        key: [slice(*map(int, span.split(":"))) for span in key[len(name) + 1 : -1].split(",")]
-        for key in arrays
-        if key.startswith(f"{name}[")
+def _shards(arrays: Mapping[str, Any], name: str) -> dict[str, tuple[slice, ...]]:
+    """The stored shards of an array, each with its place in the whole."""
+    labels = {key: key[len(name) + 1 : -1] for key in arrays if key.startswith(f"{name}[")}
+    return {
+        key: tuple(slice(*map(int, span.split(":"))) for span in label.split(","))
+        for key, label in labels.items()
     }
-    shape = np.max([[span.stop for span in place] for place in places.values()], 0)
-    whole = np.empty(shape, dtype)
-    for key, place in places.items():
-        whole[tuple(place)] = _as_numpy(arrays[key], dtype)
-    return whole
 
 
 def _as_numpy(stored: Any, dtype: Any) -> np.ndarray:

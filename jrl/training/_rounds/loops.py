@@ -1,0 +1,436 @@
+"""One round of each kind of training, as pure functions: on-policy, off-policy and offline.
+
+A round makes a request, for which a loader gathers a batch, and learns from that. Its randomness
+depends only on the seed and its number, so a run is the same however its rounds are grouped or
+interrupted. On an accelerator the loops inside a round have a fixed length wherever the settings
+allow it, since the device would wait for the host at each turn of any other.
+"""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jrl import collectors, estimators, specs
+from jrl._common.acting import Wrapper
+from jrl._common.flat import Flat
+from jrl._common.span import Span
+from jrl.agents import AgentState
+from jrl.batch import Batch, key_name, shard_batch
+from jrl.envs import Scaler
+from jrl.envs.adapters import OpenEpisodes, mask_in
+from jrl.networks import memories
+from jrl.replay import Buffer, Prioritized, ShardedBuffer, Slices
+from jrl.specs import Box, Discrete
+from jrl.training._mesh import replicate
+from jrl.training._rounds import loaders, metrics
+from jrl.training._rounds.metrics import Readings
+from jrl.training._state import RunState
+
+
+class Constants(NamedTuple):
+    """What a round reads and never changes. It is traced, so other numbers compile nothing.
+
+    Attributes:
+        flat_agent: The agent, without its `networks`.
+        total_rounds: The run's length, as a float.
+        uncounted_rounds: Those from before `state.rounds` last started again from 0.
+        prior_data: A `DeviceDataset` to mix into replay, or None.
+    """
+
+    flat_agent: Flat
+    total_rounds: Any
+    uncounted_rounds: Any
+    prior_data: Any
+
+    @property
+    def agent(self) -> Any:
+        return self.flat_agent.tree
+
+    def rounds(self, state: RunState) -> jax.Array:
+        return self.uncounted_rounds + state.rounds.astype(jnp.float32)
+
+    def progress(self, state: RunState) -> jax.Array:
+        return self.rounds(state) / self.total_rounds
+
+
+@jax.jit
+def init_agent(agent: Flat, key: jax.Array, specs: Flat) -> AgentState:
+    """`agent.init`, jitted so that asking for its shapes and calling it share one trace."""
+    return agent.tree.init(key, *specs.tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop(abc.ABC):
+    """The sizes of a round. It holds no env, so runs on equal envs share their compiled code.
+
+    Attributes:
+        specs: The observation's and the action's.
+        reads_mask: Whether observations hold the action mask.
+    """
+
+    specs: Flat
+    reads_mask: bool
+    steps_per_round: int
+
+    def first_state(self, agent: Any, key: jax.Array) -> RunState:
+        """The state before the first round, and before any env is reset."""
+        init_key, key = jax.random.split(key)
+        learned = replicate(init_agent(Flat.of(agent), init_key, self.specs))
+        return RunState(learned, key, jnp.zeros((), jnp.int32))
+
+    @abc.abstractmethod
+    def request(self, constants: Constants, state: RunState) -> Any:
+        """What the loader needs to gather this round's batch."""
+
+    def learn(
+        self, constants: Constants, state: RunState, gathered: Any
+    ) -> tuple[RunState, Readings]:
+        """Learn from what the loader gathered, and end the round."""
+        state, readings = self._learn(constants, state, gathered)
+        return state.replace(agent=replicate(state.agent), rounds=state.rounds + 1), readings
+
+    @abc.abstractmethod
+    def _learn(
+        self, constants: Constants, state: RunState, gathered: Any
+    ) -> tuple[RunState, Readings]: ...
+
+    @property
+    def idle_rounds(self) -> int:
+        """How many rounds come before the first update."""
+        return 0
+
+    @property
+    def idle(self) -> "Loop":
+        """The loop of those rounds."""
+        return self
+
+    def samples_from(self, drawn: Batch, span: Span, agent: Any) -> Batch:
+        """Make what was drawn from a dataset into the samples that replay would give."""
+        batch, (observation_spec, action_spec) = dict(drawn), self.specs.tree
+        if span.n_step > 1:
+            batch = estimators.n_step(batch, n=span.n_step, gamma=agent.gamma, time_axis=0)
+        if span.sequence_length:
+            batch.pop("carry", None)  # Other weights made it.
+            batch = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), batch)
+        elif span.n_step > 1:
+            batch = jax.tree.map(lambda x: x[0], batch)
+        if isinstance(action_spec, Box) and isinstance(action := batch.get("action"), jax.Array):
+            if action.ndim == (2 if span.sequence_length else 1) and action_spec.shape == (1,):
+                action = action[..., None]
+            is_integer = action.dtype.kind in "iu"
+            batch["action"] = action.astype(action_spec.dtype) if is_integer else action
+
+        def with_mask(step: Batch) -> Batch:
+            if "observation" not in step:
+                return step
+            mask = mask_in(step["observation"], action_spec, observation_spec)
+            return {"action_mask": mask} | step
+
+        if not self.reads_mask:
+            return batch
+        return with_mask(batch) | ({"next": with_mask(batch["next"])} if "next" in batch else {})
+
+
+@dataclasses.dataclass(frozen=True)
+class Offline(Loop):
+    """A round is one update. It requests a batch by a key."""
+
+    span: Span
+
+    def request(self, constants: Constants, state: RunState) -> jax.Array:
+        return loaders.sampling_key(state.key, state.rounds)
+
+    def _learn(
+        self, constants: Constants, state: RunState, gathered: Batch
+    ) -> tuple[RunState, Readings]:
+        with naming_missing_rewards(constants.agent, "the data"):
+            batch = self.samples_from(gathered, self.span, constants.agent)
+            state, readings = _update_once(constants, state, batch)
+        return state, metrics.of_data(batch).join(readings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Online(Loop):
+    """A round requests a rollout of the exploring policy, and improves on it.
+
+    Attributes:
+        extras_spec: What the env records beside its observations, rewards and flags.
+    """
+
+    num_envs: int
+    info_keys: tuple[str, ...]
+    extras_spec: Flat
+
+    def first_state(self, agent: Any, key: jax.Array) -> RunState:
+        state = super().first_state(agent, key)
+        return state.replace(episodes=OpenEpisodes.none(self.num_envs, jnp))
+
+    def request(self, constants: Constants, state: RunState) -> collectors.Policy:
+        return constants.agent.policy(state.agent, explore=True, progress=constants.progress(state))
+
+    def _learn(
+        self, constants: Constants, state: RunState, gathered: tuple[Batch, Scaler]
+    ) -> tuple[RunState, Readings]:
+        rollout, scaler = shard_batch(gathered[0], axis=1), gathered[1]
+        running, episodes = collectors.track_episodes(state.episodes, rollout)
+        state, readings = self._improve(constants, state.replace(episodes=running), rollout, scaler)
+        return state, metrics.of_rollout(rollout, episodes, self.info_keys).join(readings)
+
+    @abc.abstractmethod
+    def _improve(
+        self, constants: Constants, state: RunState, rollout: Batch, scaler: Scaler
+    ) -> tuple[RunState, Readings]: ...
+
+    def example(self, agent: Any, state: RunState) -> Batch:
+        """One transition of zeros, with all that the env and the policy record."""
+        recorded = transition_spec(*self.specs.tree, self.extras_spec.tree)
+
+        def step(policy: Flat) -> Batch:
+            rows = specs.zeros(recorded, (self.num_envs,))
+            output = collectors.act(
+                policy, rows["observation"], jax.random.key(0), rows.get("action_mask")
+            )
+            memory = output.pop("next", {})  # The collector records a carry at the root.
+            rows |= output | memory
+            for name in rows.keys() - recorded.keys():
+                if any(jnp.shape(x)[:1] != (self.num_envs,) for x in jax.tree.leaves(rows[name])):
+                    raise ValueError(f"the policy's '{name}' does not have a row for each env")
+            return jax.tree.map(lambda x: x[0], rows)
+
+        shapes = jax.eval_shape(step, Flat.of(agent.policy(state.agent, explore=True)))
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes) | specs.zeros(recorded)
+
+
+@dataclasses.dataclass(frozen=True)
+class OnPolicy(Online):
+    """A round makes one `update` on its rollout."""
+
+    def _improve(
+        self, constants: Constants, state: RunState, rollout: Batch, scaler: Scaler
+    ) -> tuple[RunState, Readings]:
+        return _update_once(constants, state, rollout)
+
+
+@dataclasses.dataclass(frozen=True)
+class OffPolicy(Online):
+    """A round adds its rollout to the buffer, then updates on samples from there.
+
+    Attributes:
+        capacity: The buffer's.
+        buffer_mesh: The devices that the buffer is split over, or None.
+        updates: How many a round makes, on average.
+        warmup_rounds: The first updates end the last of these.
+        random_warmup: Whether their actions are random.
+        prior_rows: How many rows of each batch come from the prior data.
+        fixed_length: Whether the rounds without updates are a program of their own, so that the
+            number of updates is compiled in. A CPU gains nothing by compiling twice.
+    """
+
+    capacity: int
+    buffer_mesh: Mesh | None
+    updates: Fraction
+    warmup_rounds: int
+    random_warmup: bool
+    prior_rows: int
+    fixed_length: bool
+
+    @property
+    def idle_rounds(self) -> int:
+        return max(self.warmup_rounds - 1, 0)
+
+    @property
+    def idle(self) -> Loop:
+        return dataclasses.replace(self, updates=Fraction(0)) if self.fixed_length else self
+
+    def first_state(self, agent: Any, key: jax.Array) -> RunState:
+        state = super().first_state(agent, key)
+        layout = self.capacity, agent.sampler, self.num_envs, agent.frames, self.buffer_mesh
+        return state.replace(buffer=create_buffer(self.example(agent, state), *layout))
+
+    def request(self, constants: Constants, state: RunState) -> collectors.Policy:
+        policy = super().request(constants, state)
+        if not (self.random_warmup and self.warmup_rounds):
+            return policy
+        active = constants.rounds(state) < self.warmup_rounds
+        return _WarmingUp(policy, active, Flat.of(self.specs.tree[1]))
+
+    def sample(self, constants: Constants, state: RunState, key: jax.Array) -> tuple[Any, Batch]:
+        """The buffer after a draw, and a batch whose first rows are from there."""
+        agent, beta = constants.agent, None
+        span = span_of(agent, agent.n_step, state.agent)
+        if isinstance(agent.sampler, Prioritized):
+            beta = agent.sampler.beta + (1 - agent.sampler.beta) * constants.progress(state)
+        rows = agent.batch_size - self.prior_rows
+        buffer, batch = state.buffer.sample(
+            key, rows, gamma=agent.gamma, beta=beta, goals=agent.goals, **span._asdict()
+        )
+        if not self.prior_rows:
+            return buffer, batch
+        key = jax.random.fold_in(key, 2**31)
+        drawn = loaders.draw(constants.prior_data, key, self.prior_rows, span)
+        return buffer, _mix(batch, self.samples_from(drawn, span, agent))
+
+    def _improve(
+        self, constants: Constants, state: RunState, rollout: Batch, scaler: Scaler
+    ) -> tuple[RunState, Readings]:
+        agent, progress = constants.agent, constants.progress(state)
+        state = state.replace(buffer=state.buffer.add(rollout))
+        if not self.updates:
+            return state, Readings({}, {})
+
+        @jax.jit  # So that it is traced once, although the loop below needs its shapes first.
+        def update(i: Any, state: RunState) -> tuple[RunState, Batch]:
+            sample_key, key = jax.random.split(jax.random.fold_in(state.round_key, i))
+            buffer, batch = self.sample(constants, state, sample_key)
+            learned, info = agent.update(state.agent, scaler.scale(batch), key, progress)
+            if isinstance(agent.sampler, Prioritized):
+                rows = agent.batch_size - self.prior_rows
+                buffer = buffer.update_priority(batch["index"][:rows], info["td_error"][:rows])
+            return state.replace(agent=learned, buffer=buffer), metrics.scalars(info)
+
+        def body(i: Any, carry: tuple[RunState, Batch]) -> tuple[RunState, Batch]:
+            state, scalars = update(jnp.int32(i), carry[0])
+            return state, jax.tree.map(jnp.add, carry[1], scalars)
+
+        zeros = dict.fromkeys(jax.eval_shape(update, jnp.int32(0), state)[1], jnp.float32(0))
+        count = self._count(constants, state)
+        state, sums = jax.lax.fori_loop(0, count, body, (state, zeros))
+        return state, metrics.of_updates(sums, count)
+
+    def _count(self, constants: Constants, state: RunState) -> Any:
+        """How many updates this round makes: a Python integer, if all rounds make as many."""
+        count: Any = int(self.updates)
+        share, period = (self.updates - count).as_integer_ratio()
+        if share:  # So many rounds in each period make one more, evenly spread from the first on.
+            place = (state.rounds - self.idle_rounds % period) % period
+            count += place * share % period < share
+        if self.idle_rounds and not self.fixed_length:
+            count = jnp.where(constants.rounds(state) < self.idle_rounds, 0, count)
+        if isinstance(constants.agent.sampler, Slices):  # No episode may be long enough yet.
+            count = jnp.where(state.buffer.can_sample, count, 0)
+        return count
+
+
+def _update_once(constants: Constants, state: RunState, batch: Batch) -> tuple[RunState, Readings]:
+    progress = constants.progress(state)
+    learned, info = constants.agent.update(state.agent, batch, state.round_key, progress)
+    return state.replace(agent=learned), metrics.of_updates(metrics.scalars(info), 1)
+
+
+def span_of(agent: Any, n_step: int, state: AgentState) -> Span:
+    """Networks with memory learn from sequences, and others from transitions."""
+    remembers = memories(state.nets)
+    return Span(n_step, agent.sequence_length, agent.burn_in) if remembers else Span(n_step)
+
+
+def transition_spec(observation: specs.Spec, action: specs.Spec, extras: Batch) -> Batch:
+    """What an env with these specs records at each step."""
+    flags = dict.fromkeys(("done", "terminated", "truncated"), Box((), bool))
+    reward = Box((), jax.dtypes.canonicalize_dtype(float))
+    after = {**extras, "observation": observation, "reward": reward, **flags}
+    masks = {"action_mask": extras["action_mask"]} if "action_mask" in extras else {}
+    return masks | {"observation": observation, "action": action, "next": after}
+
+
+def create_buffer(
+    example: Batch, capacity: int, sampler: Any, num_envs: int, frames: Any, mesh: Mesh | None
+) -> Buffer:
+    if mesh is None:
+        return Buffer.create(example, capacity, sampler, num_envs=num_envs, frames=frames)
+    return ShardedBuffer.create(
+        example, capacity, sampler, num_envs=num_envs, frames=frames, mesh=mesh
+    )
+
+
+@contextlib.contextmanager
+def naming_missing_rewards(agent: Any, owner: str) -> Iterator[None]:
+    """Only tracing an agent's loss shows whether it needs rewards."""
+    try:
+        yield
+    except KeyError as error:
+        if "no 'next.reward'" not in str(error):
+            raise
+        raise ValueError(
+            f"{type(agent).__name__} learns from rewards, and {owner} has none. Name their column "
+            "in load(columns=), relabel with 'goals', or clone with jrl.agents.BC or FlowBC."
+        ) from error
+
+
+def with_keys_of(rows: Batch, example: Batch, batch_shape: tuple[int, ...], owner: str) -> Batch:
+    """Give `rows` the keys of one transition, `example`.
+
+    Where they lack an extra, all actions are legal, no step is padding, weights are 1, the carry
+    is zero, and other floats are NaN.
+    """
+    given = {key_name(path): x for path, x in jax.tree.leaves_with_path(rows)}
+
+    def find(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
+        name, shape = key_name(path), (*batch_shape, *leaf.shape)
+        if name in given and given[name].shape == shape:
+            return given[name].astype(leaf.dtype)
+        first = name.removeprefix("next.").partition(".")[0]
+        if name in given or first in ("observation", "action", "reward", "done", "terminated"):
+            found = f"shape {given[name].shape[len(batch_shape) :]}" if name in given else "nothing"
+            raise ValueError(f"{owner} has {found} for '{name}', where the env has {leaf.shape}")
+        unknown = np.nan if jnp.issubdtype(leaf.dtype, jnp.floating) and first != "carry" else 0
+        neutral = first in ("action_mask", "mask", "priority_weight")
+        return jnp.full(shape, 1 if neutral else unknown, leaf.dtype)
+
+    return jax.tree.map_with_path(find, example)
+
+
+def _mix(replayed: Batch, prior: Batch) -> Batch:
+    """One batch of both, the replayed rows first. The prior rows have the index -1."""
+    count = len(prior["next"]["reward"])
+    if "reward_to_go" in prior:  # Cal-QL's floor, of which a replayed row has none.
+        replayed = {"reward_to_go": jnp.full_like(replayed["next"]["reward"], -jnp.inf)} | replayed
+    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), replayed)
+    prior = with_keys_of(prior | {"index": jnp.full(count, -1)}, example, (count,), "'prior_data'")
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), replayed, prior)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _WarmingUp(Wrapper):
+    """A policy that takes random legal actions while `active`. It records the same extras."""
+
+    policy: collectors.Policy
+    active: jax.Array
+    action_spec: Flat
+
+    def __call__(
+        self, observation: Any, key: jax.Array, action_mask: Any = None, carry: Any = None
+    ) -> Batch:
+        spec, count = self.action_spec.tree, len(jax.tree.leaves(observation)[0])
+        output = collectors.act(self.policy, observation, key, action_mask, carry)
+        random = {"action": specs.sample(spec, key, (count,), mask=action_mask)}
+        if "action_log_prob" in output:
+            random["action_log_prob"] = _uniform_log_prob(spec, action_mask, count).reshape(
+                output["action_log_prob"].shape
+            )
+
+        def choose(drawn: jax.Array, chosen: jax.Array) -> jax.Array:
+            return jnp.where(self.active, drawn, chosen.astype(drawn.dtype))
+
+        return output | jax.tree.map(choose, random, {name: output[name] for name in random})
+
+
+def _uniform_log_prob(spec: specs.Spec, mask: Any, count: int) -> jax.Array:
+    """NaN for an unbounded action, which is not drawn uniformly."""
+
+    def of_part(leaf: Box | Discrete, legal: Any) -> Any:
+        if legal is not None:
+            return -jnp.log(legal.sum(-1)).reshape(count, -1).sum(-1)
+        volume = np.log(leaf.high.astype(float) - leaf.low + (leaf.dtype.kind != "f")).sum()
+        return -float(volume) if np.isfinite(volume) else np.nan
+
+    masks = jax.tree.map(lambda leaf: None, spec) if mask is None else mask
+    return sum(jax.tree.leaves(jax.tree.map(of_part, spec, masks)), jnp.zeros(count))
