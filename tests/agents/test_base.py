@@ -56,8 +56,9 @@ class Both(nnx.Module):
 def test_one_module_can_play_all_roles_and_stays_the_users():
     model = Both()
     agent = PPO(**QUICK, networks=model, rollout_steps=16, epochs=4)
-    with pytest.warns(UserWarning, match="'hidden' would be ignored, since 'networks' is given"):
-        run = jrl.train(agent, tiny.make(True), steps=6_000, progress=False)
+    with pytest.raises(ValueError, match="'hidden' would be ignored, since 'networks' is given"):
+        jrl.train(agent, tiny.make(True), steps=6_000)
+    run = jrl.train(agent.replace(hidden=PPO.hidden), tiny.make(True), steps=6_000, progress=False)
     assert_array_equal(run.policy(tiny.STATES, KEY), tiny.BEST_CHOICES)
     assert not moved(model, Both())
     with pytest.raises(ValueError, match=r"'trunk\.layers\.1' is an active Dropout"):
