@@ -6,39 +6,35 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jrl._common.files import require_memory
 from jrl._common.ranges import check_range
 from jrl.batch import Batch, key_name
 from jrl.datasets import _scores
-from jrl.datasets._access import Samples, generator, positions
 from jrl.datasets._goals import Relabelled
-from jrl.datasets._on_disk import OnDisk
-from jrl.datasets._specs import with_actions_as
+from jrl.datasets._io.on_disk import OnDisk
+from jrl.datasets._samples import Samples, generator, positions
+from jrl.datasets._specs import is_float, with_actions_as
 from jrl.datasets._statistics import Statistics, summarize
-from jrl.datasets._table import Table, row_bytes
-from jrl.datasets._windows import Layout, Windows, WindowTable
+from jrl.datasets._table import CHUNK_BYTES, Table, row_bytes
+from jrl.datasets._windows import Windows, WindowShape, WindowTable
 from jrl.estimators import reward_to_go
 from jrl.replay import Goals
-from jrl.specs import Box, Discrete, Spec
+from jrl.specs import Box, Spec
 
 Buffer = TypeVar("Buffer")
 
-# A pass over the whole dataset reads this much at a time.
-_CHUNK_BYTES = 2**22
-
 
 @dataclasses.dataclass(frozen=True)
-class About:
-    """What a file says of its data, beside the data. Specs that it lacks are inferred."""
+class Metadata:
+    """What a file says beside its data, and `notes` on how it was read. Missing specs are None."""
 
     name: str
     observation_spec: Spec = None
     action_spec: Spec = None
     reference_scores: tuple[float, float] | None = None
-    observations_normalized: bool = False
+    notes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,28 +62,29 @@ class Dataset(Samples):
     # For each episode: its transitions, and the reward of a last step that is none, or else NaN.
     _lengths: np.ndarray
     _lost_rewards: np.ndarray
-    _about: About
+    _metadata: Metadata
+    _normalized: bool = False
 
     def __repr__(self) -> str:
         sizes = f"{len(self):,} transitions, {len(self._lengths):,} episodes"
-        return f"Dataset({self._about.name!r}, {sizes})"
+        return f"Dataset({self._metadata.name!r}, {sizes})"
+
+    def __str__(self) -> str:
+        """How the file was read: its columns' roles, its episodes' ends, and what was left out."""
+        notes = {**self._metadata.notes, "action spec": self.action_spec}
+        return "\n".join([repr(self), *(f"  {key:<17} {note}" for key, note in notes.items())])
 
     @functools.cached_property
     def observation_spec(self) -> Spec:
         """The file's own spec. Where it has none, boxes as wide as their dtypes."""
-        if self._about.observation_spec is not None:
-            return self._about.observation_spec
+        if self._metadata.observation_spec is not None:
+            return self._metadata.observation_spec
         return jax.tree.map(lambda x: Box(x.shape[1:], x.dtype), self._source.stored["observation"])
 
     @property
     def action_spec(self) -> Spec:
         """The file's own spec. Where it has none, one that is inferred from the actions."""
-        return self._about.action_spec
-
-    @property
-    def observations_normalized(self) -> bool:
-        """Whether `normalize_observations` has scaled them, so that they are not the env's own."""
-        return self._about.observations_normalized
+        return self._metadata.action_spec
 
     @property
     def episode_lengths(self) -> np.ndarray:
@@ -113,7 +110,8 @@ class Dataset(Samples):
         lengths = self._lengths[episodes]
         moves = self._starts[episodes] - (np.cumsum(lengths) - lengths)
         table = self._source.select(np.repeat(moves, lengths) + np.arange(lengths.sum()))
-        return type(self)(table, lengths, self._lost_rewards[episodes], self._about)
+        lost = self._lost_rewards[episodes]
+        return dataclasses.replace(self, _source=table, _lengths=lengths, _lost_rewards=lost)
 
     def split(self, key: jax.Array, fraction: float = 0.9) -> tuple[Self, Self]:
         """Deal the episodes at random into `fraction` of them and the rest, neither empty."""
@@ -138,10 +136,12 @@ class Dataset(Samples):
         """Apply `statistics.normalize` to observations and their successors.
 
         The default is this dataset's own statistics. Give a validation set the training set's.
+        This is for a loop of your own. `jrl.train` refuses the result, since the policy would not
+        scale its inputs: set the agent's `normalize_observations` there.
         """
         check_range(eps, "eps", 0, ends="[)")
         stored = dict(self._source.stored)
-        floats = [x for x in jax.tree.leaves(stored["observation"]) if _is_float(x)]
+        floats = [x for x in jax.tree.leaves(stored["observation"]) if is_float(x)]
         if not floats:
             raise ValueError("no observation is a float. Scale pixels inside the network.")
         statistics = self.statistics() if statistics is None else statistics
@@ -160,14 +160,13 @@ class Dataset(Samples):
             successors = normalize(stored["next"]["observation"])
             stored["next"] = stored["next"] | {"observation": successors}
         spec = jax.tree.map(
-            lambda s: Box(s.shape, s.dtype) if _is_float(s) else s, self.observation_spec
+            lambda s: Box(s.shape, s.dtype) if is_float(s) else s, self.observation_spec
         )
         return dataclasses.replace(
             self,
             _source=dataclasses.replace(self._source, stored=stored),
-            _about=dataclasses.replace(
-                self._about, observation_spec=spec, observations_normalized=True
-            ),
+            _metadata=dataclasses.replace(self._metadata, observation_spec=spec),
+            _normalized=True,
         )
 
     def with_action_spec(self, spec: Spec) -> Self:
@@ -177,8 +176,8 @@ class Dataset(Samples):
             ValueError: The actions do not fit it.
         """
         table, spec = with_actions_as(spec, self._source)
-        about = dataclasses.replace(self._about, action_spec=spec)
-        return dataclasses.replace(self, _source=table, _about=about)
+        metadata = dataclasses.replace(self._metadata, action_spec=spec)
+        return dataclasses.replace(self, _source=table, _metadata=metadata)
 
     def rescale_rewards(self, scale: float = 1.0, shift: float = 0.0) -> Self:
         """Replace each reward r by scale · r + shift."""
@@ -214,7 +213,7 @@ class Dataset(Samples):
 
         The references are those in Minari's metadata, or D4RL's for the task in the file's name.
         """
-        scores = self._about.reference_scores or _scores.references(self._about.name)
+        scores = self._metadata.reference_scores or _scores.references(self._metadata.name)
         return _scores.score(returns, *scores)
 
     def fill(self, buffer: Buffer) -> Buffer:
@@ -251,20 +250,22 @@ class Dataset(Samples):
                 Otherwise, and always when indexing, the goal is the episode's end.
             pad: Whether to keep the windows that need padding.
         """
-        layout = Layout(history, horizon, goal, goal_gap, random_goal)
+        shape = WindowShape(history, horizon, goal, goal_gap, random_goal)
         stored = self._source.stored
         needed = {key: stored[key] for key in ("observation", "action")}
         if goal and "next" in stored:
             needed["next"] = {"observation": stored["next"]["observation"]}
         table = dataclasses.replace(self._source, stored=needed, outcome={})
-        return Windows(WindowTable.over(table, self._lengths, layout, pad))
+        return Windows(WindowTable.over(table, self._lengths, shape, pad), self._normalized)
 
     def with_goals(self, goals: Goals) -> Relabelled:
         """Give each sample a goal, with the reward and flags that follow. See `jrl.replay.Goals`.
 
         Sampling draws goals anew, and indexing gives each transition the same one every time.
         """
-        return Relabelled(self._source, self._lengths, goals, self.observation_spec)
+        return Relabelled(
+            self._source, self._lengths, goals, self.observation_spec, self._normalized
+        )
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:
@@ -272,13 +273,9 @@ class Dataset(Samples):
 
     def _rewards(self) -> np.ndarray:
         if "reward" not in self._source.outcome:
-            raise ValueError(f"{self._about.name} stores no rewards")
+            raise ValueError(f"{self._metadata.name} stores no rewards")
         return self._source.outcome["reward"]
 
     def _chunks(self, columns: Mapping[str, Any] | np.ndarray) -> Iterator[np.ndarray]:
-        step = max(1, _CHUNK_BYTES // max(1, row_bytes(columns)))
+        step = max(1, CHUNK_BYTES // max(1, row_bytes(columns)))
         return (np.arange(i, min(i + step, len(self))) for i in range(0, len(self), step))
-
-
-def _is_float(x: np.ndarray | Box | Discrete) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.floating))

@@ -26,8 +26,19 @@ def blame(source: Path | str, *others: type[Exception]) -> Iterator[None]:
         raise DatasetError(f"{source}: {error}") from error
 
 
+@contextlib.contextmanager
+def hint(advice: str) -> Iterator[None]:
+    """Add a way out to the message of a `ValueError` that is not about a damaged file."""
+    try:
+        yield
+    except DatasetError:
+        raise
+    except ValueError as error:
+        raise ValueError(f"{str(error).rstrip('.')}. {advice}") from None
+
+
 def warn(message: str) -> None:
-    """Warn at the first caller outside this package."""
+    """Tell of something harmless that is left out, at the first caller outside this package."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("jrl.datasets."):
         frame, level = frame.f_back, level + 1

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrl.datasets._disk import by_reference
+from jrl.datasets._io.files import by_reference
 
 STACK = 4
 

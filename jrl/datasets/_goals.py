@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl.batch import Batch
-from jrl.datasets._access import Samples
+from jrl.datasets._samples import Samples
 from jrl.datasets._table import Table, gather
 from jrl.replay import Goals
 from jrl.specs import Spec
@@ -22,11 +22,13 @@ class Relabelled(Samples):
         observation_spec: That of the samples, with their goal.
     """
 
-    def __init__(self, table: Table, lengths: np.ndarray, goals: Goals, spec: Spec) -> None:
+    def __init__(
+        self, table: Table, lengths: np.ndarray, goals: Goals, spec: Spec, normalized: bool
+    ) -> None:
         goals.check(own_goals=goals.is_in(spec))
         left = np.repeat(np.cumsum(lengths) - 1, lengths) - np.arange(len(table))
         goals = jax.tree.map(_as_row, goals)
-        super().__init__(GoalTable(table, left.astype(np.int32), goals))
+        super().__init__(GoalTable(table, left.astype(np.int32), goals), normalized)
         with_goal = {"observation": spec, goals.desired: spec}
         self.observation_spec = spec if goals.is_in(spec) else with_goal
 

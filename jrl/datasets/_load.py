@@ -1,5 +1,6 @@
 """`load`: from a path or a dict to a dataset."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping
@@ -7,15 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from jrl._common.counts import check_count
-from jrl.datasets._assemble import Steps, assemble
-from jrl.datasets._dataset import About, Dataset
-from jrl.datasets._disk import listing
+from jrl.datasets._columns import named, roles
+from jrl.datasets._columns.steps import Steps, assemble
+from jrl.datasets._dataset import Dataset
+from jrl.datasets._discovery import locate
 from jrl.datasets._errors import blame
-from jrl.datasets._formats import atari, batches, flat, memmaps, minari, robomimic, roles
-from jrl.datasets._formats.discovery import Found, locate
-from jrl.datasets._formats.named import Columns, InMemory
-from jrl.datasets._formats.opening import open_columns
-from jrl.datasets._formats.options import Options
+from jrl.datasets._formats import batches
+from jrl.datasets._options import Options
 from jrl.specs import Spec
 
 
@@ -38,13 +37,15 @@ def load(
         path: A file, a folder, a folder above or inside the dataset's, or a local Minari id. Or a
             dict of arrays, with D4RL's keys or as a flat batch; its arrays are not copied.
         columns: Which columns are the `"observation"`, `"action"`, `"reward"`,
-            `"next_observation"`, `"terminated"`, `"truncated"`, `"done"`, `"episode"` and `"step"`.
-            Each is a name, a list of names to join into a vector, a dict of those, or None for
-            none. `*` in a name matches any text. Keys that are left out go by the usual names.
+            `"next_observation"`, `"terminated"`, `"truncated"`, `"done"`, `"episode"`, `"env"` and
+            `"step"`. Each is a name, a list of names to join into a vector, a dict of those, or
+            None for none. `*` in a name matches any text. Keys that are left out go by the
+            conventional names.
         split: robomimic: the list in the file's `mask` whose demos to read, such as `"train"`.
         action_spec: The env's, in place of the one that is stored or inferred.
         infos: Also read the other columns that have a row for each step, into `infos`.
-        max_episode_steps: The env's time limit, for columns that do not record time-outs.
+        max_episode_steps: The env's time limit, for columns that do not record time-outs. No
+            episode is then longer.
         checkpoints: Atari: the numbers of the checkpoints to read from each run. By default, all.
         cache: Atari: where frames are unpacked. By default `$JRL_CACHE`, or `~/.cache/jrl`.
         progress: Atari: whether to show a bar while unpacking.
@@ -53,7 +54,7 @@ def load(
 
     Raises:
         FileNotFoundError: There is no such path.
-        DatasetError: The data is damaged, inconsistent or in no known format.
+        DatasetError: The data is damaged, in no known format, or can be read in two ways.
 
     Examples:
         >>> load({
@@ -70,55 +71,35 @@ def load(
     if columns is not None:
         roles.check(columns)
     options = Options(
-        infos,
-        max_episode_steps,
-        None if checkpoints is None else list(checkpoints),
-        None if cache is None else Path(cache).expanduser(),
-        progress,
-        masks,
-        columns,
-        split,
-        action_spec,
+        columns=columns or {},
+        split=split,
+        action_spec=action_spec,
+        infos=infos,
+        max_episode_steps=max_episode_steps,
+        checkpoints=None if checkpoints is None else list(checkpoints),
+        cache=None if cache is None else Path(cache).expanduser(),
+        progress=progress,
+        masks=masks,
     )
-    source = path if isinstance(path, Mapping) else locate(path)
-    with blame(source.path if isinstance(source, Found) else "the dict"):
-        if checkpoints is not None and not (isinstance(source, Found) and source.checkpoints):
-            raise ValueError("`checkpoints` is for Atari DQN Replay data, which this is not")
-        steps, about = _read(source, options)
-        if action_spec is not None:
-            about = dataclasses.replace(about, action_spec=action_spec)
-        return assemble(steps, about)
+    if isinstance(path, Mapping):
+        with blame("the dict"):
+            _refuse_ignored(options, ("columns", "max_episode_steps"), "a dict")
+            return _assemble(batches.read_dict(path, "the dict", options), options)
+    format, place = locate(path, options)
+    with blame(place), contextlib.ExitStack() as stack:
+        _refuse_ignored(options, format.options, f"{format.name} data".strip())
+        found = format.read(place, options, stack)
+        steps = found if isinstance(found, Steps) else named.read(found, place.name, options)
+        return _assemble(steps, options)
 
 
-def _read(source: Found | Mapping[str, Any], options: Options) -> tuple[Steps, About]:
-    name = source.path.name if isinstance(source, Found) else "the dict"
-    about = About(name, action_spec=options.action_spec)
-
-    def of_columns(columns: Columns) -> tuple[Steps, About]:
-        if not isinstance(columns, robomimic.Demos):
-            _refuse_split(options)
-        return flat.read(columns, name, options), about
-
-    if isinstance(source, Found) and source.format == "columns":
-        with open_columns(source.path, options) as columns:
-            return of_columns(columns)
-    if not isinstance(source, Found) and "next" not in source:
-        return of_columns(InMemory(source))
-    _refuse_split(options)
-    if options.columns is not None:
-        raise ValueError("`columns` would be ignored, since this format says what its data is")
-    match source:
-        case Found("atari", _, checkpoints):
-            return atari.read(list(checkpoints), options), About(checkpoints[0].game.name)
-        case Found("minari", path):
-            return minari.read(path, listing(path), options)
-        case Found(_, path):
-            name = path.parent.name if name.lower() == "storage" else name
-            return memmaps.read(path, dataclasses.replace(about, name=name), options)
-        case _:
-            return batches.read(dict(source), about)
+def _assemble(steps: Steps, options: Options) -> Dataset:
+    if options.action_spec is not None:
+        steps.metadata = dataclasses.replace(steps.metadata, action_spec=options.action_spec)
+    return assemble(steps)
 
 
-def _refuse_split(options: Options) -> None:
-    if options.split is not None:
-        raise ValueError("`split` is for robomimic's files, which this is not. See Dataset.split.")
+def _refuse_ignored(options: Options, taken: tuple[str, ...], kind: str) -> None:
+    for name in ("columns", "max_episode_steps", "split", "checkpoints"):
+        if name not in taken and getattr(options, name) not in (None, {}):
+            raise ValueError(f"`{name}` would be ignored, since it does not apply to {kind}")

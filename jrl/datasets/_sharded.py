@@ -11,7 +11,7 @@ from jrl._common import shards as _shards
 from jrl._common.device_memory import require_room
 from jrl._common.shards import WHOLE, Mesh
 from jrl.batch import Batch
-from jrl.datasets._sample_table import SampleTable, draw_indices
+from jrl.datasets._table import SampleTable, draw_indices
 
 
 @jax.tree_util.register_dataclass

@@ -29,7 +29,7 @@ def with_actions_as(spec: Spec, table: Table) -> tuple[Table, Spec]:
     stored = table.stored["action"]
     if spec is None:
         is_scalar = isinstance(stored, np.ndarray) and stored.ndim == 1
-        action = stored[:, None] if is_scalar and _is_float(stored) else stored
+        action = stored[:, None] if is_scalar and is_float(stored) else stored
     else:
         parts = [_conform(*entry, table.rows) for entry in entries(spec, stored, "action")]
         action = jax.tree.unflatten(jax.tree.structure(stored), parts)
@@ -45,14 +45,14 @@ def _conform(name: str, spec: Box | Discrete, column: Any, rows: np.ndarray) -> 
     if {column.shape[1:], spec.shape} == {(), (1,)}:
         column = column.reshape(len(column), *spec.shape)
     if isinstance(spec, Box):
-        whole = _is_float(spec) and not _is_float(column)
+        whole = is_float(spec) and not is_float(column)
         return column.astype(jax.dtypes.canonicalize_dtype(spec.dtype)) if whole else column
     if column.shape[1:] != spec.shape:
         return column
     used = column[rows]
     if ((used < 0) | (used > spec.high)).any():
         raise ValueError(f"'{name}' spans {used.min()} to {used.max()}; expected {spec}")
-    if not _is_float(column):
+    if not is_float(column):
         return column
     if (fractions := used[used != np.round(used)]).size:
         raise ValueError(f"'{name}' holds {fractions[0]!s}; expected whole numbers, for {spec}")
@@ -60,7 +60,7 @@ def _conform(name: str, spec: Box | Discrete, column: Any, rows: np.ndarray) -> 
         return column.astype(np.int32)
 
 
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 

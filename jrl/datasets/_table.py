@@ -4,19 +4,42 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jrl._common.files import require_memory
 from jrl.batch import Batch
-from jrl.datasets._disk import by_reference
 from jrl.datasets._frames import STACK, DeviceFrames, Frames
-from jrl.datasets._on_disk import OnDisk
+from jrl.datasets._io.files import by_reference
+from jrl.datasets._io.on_disk import OnDisk
 
+# A pass over a whole dataset reads this much at a time.
+CHUNK_BYTES = 2**22
+# Random draws are integers below this.
+DRAWS = 2**31 - 1
 # A successor that is the next stored row takes these from it.
 _OF_A_STATE = ("observation", "action_mask")
+
+
+class SampleTable(Protocol):
+    """A pytree of arrays that reads samples by index, in NumPy or in JAX as its leaves are."""
+
+    @property
+    def random(self) -> bool: ...
+    def __len__(self) -> int: ...
+    def take(self, indices: Any, draws: Any = None) -> Batch: ...
+    def compact(self) -> Self: ...
+    def shards(self, parts: np.ndarray) -> Callable[[int], Self]: ...
+
+
+@jax.jit(static_argnames=("size", "batch_size", "random"))
+def draw_indices(key: jax.Array, size: int, batch_size: int, random: bool) -> jax.Array:
+    """A row of uniform indices and, if `random`, a row of draws."""
+    limits = np.array([size, DRAWS][: 1 + random], np.int32)[:, None]
+    return jax.random.randint(key, (len(limits), batch_size), 0, limits, jnp.int32)
 
 
 def gather(tree: Any, rows: Any) -> Any:

@@ -10,24 +10,19 @@ import numpy as np
 
 from jrl._common.counts import check_count
 from jrl.batch import Batch
-from jrl.datasets._access import Samples
+from jrl.datasets._samples import Samples
 from jrl.datasets._table import Table, gather
 
 
 class Windows(Samples):
     """The windows that `Dataset.windows` describes, to index, sample, iterate or move."""
 
-    @property
-    def random_goal(self) -> bool:
-        """Whether sampling draws each window's goal at random."""
-        return self._source.random
-
     def __repr__(self) -> str:
         return f"Windows({len(self):,} samples)"
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class WindowShape:
     """The arguments of `Dataset.windows` that shape a window."""
 
     history: int
@@ -52,10 +47,10 @@ class WindowTable:
 
     table: Table
     places: Any
-    layout: Layout = dataclasses.field(metadata={"static": True})
+    shape: WindowShape = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def over(cls, table: Table, lengths: np.ndarray, layout: Layout, pad: bool) -> Self:
+    def over(cls, table: Table, lengths: np.ndarray, shape: WindowShape, pad: bool) -> Self:
         """A window at each transition or, without `pad`, at each where nothing is masked."""
         stops = np.cumsum(lengths)
         now = np.arange(len(table))
@@ -64,18 +59,18 @@ class WindowTable:
         # NumPy indexes with 64 bits, and would otherwise convert the rows of every window.
         table = dataclasses.replace(table, rows=table.rows.astype(np.intp))
         if not pad:
-            ahead = max(layout.horizon, layout.goal and layout.goal_gap + layout.goal) - 1
-            places = places[(now - first >= layout.history - 1) & (last - now >= ahead)]
+            ahead = max(shape.horizon, shape.goal and shape.goal_gap + shape.goal) - 1
+            places = places[(now - first >= shape.history - 1) & (last - now >= ahead)]
             if not len(places):
                 raise ValueError(
-                    f"a window without padding needs {layout.history + ahead} transitions, "
+                    f"a window without padding needs {shape.history + ahead} transitions, "
                     f"but the longest episode has {lengths.max()}"
                 )
-        return cls(table, places, layout)
+        return cls(table, places, shape)
 
     @property
     def random(self) -> bool:
-        return self.layout.random_goal and self.layout.goal > 0
+        return self.shape.random_goal and self.shape.goal > 0
 
     def __len__(self) -> int:
         return len(self.places)
@@ -83,24 +78,24 @@ class WindowTable:
     def take(self, indices: Any, draws: Any = None) -> Batch:
         """The windows at these indices. `draws` place the goals; without them, goals come last."""
         xp: Any = np if isinstance(self.places, np.ndarray) else jnp
-        layout, table = self.layout, self.table
+        shape, table = self.shape, self.table
         places = self.places.take(indices, axis=0, mode="clip")
         now, first, last = places[..., 0:1], places[..., 1:2], places[..., 2:3]
 
-        wanted = now + np.arange(1 - layout.history, layout.horizon)
+        wanted = now + np.arange(1 - shape.history, shape.horizon)
         steps = xp.maximum(wanted, first)
-        steps = xp.minimum(steps, last) if layout.horizon > 1 else steps
-        rows, real, past = gather(table.rows, steps), steps == wanted, np.s_[..., : layout.history]
+        steps = xp.minimum(steps, last) if shape.horizon > 1 else steps
+        rows, real, past = gather(table.rows, steps), steps == wanted, np.s_[..., : shape.history]
         window = {
             "observation": gather(table.stored["observation"], rows[past]),
             "action": gather(table.stored["action"], rows),
             "mask": {"observation": real[past].copy(), "action": real},
         }
-        if layout.goal:
-            earliest = now + layout.goal_gap
-            slack = xp.maximum(last - (layout.goal - 1) - earliest, 0)
+        if shape.goal:
+            earliest = now + shape.goal_gap
+            slack = xp.maximum(last - (shape.goal - 1) - earliest, 0)
             delay = slack if draws is None else draws[..., None] % (slack + 1)
-            wanted = earliest + delay + np.arange(layout.goal)
+            wanted = earliest + delay + np.arange(shape.goal)
             window["goal"] = table.successors(xp.minimum(wanted, last))
             window["mask"]["goal"] = wanted <= last
         return window

@@ -120,7 +120,7 @@ def test_endless_epochs_stop_when_abandoned(dataset):
 
 @pytest.mark.parametrize("kind", [replay.Buffer, replay.HostBuffer])
 def test_fill_adds_everything_in_order(dataset, kind, monkeypatch):
-    monkeypatch.setattr(_dataset, "_CHUNK_BYTES", 72)
+    monkeypatch.setattr(_dataset, "CHUNK_BYTES", 72)
     buffer = dataset.fill(kind.create(dataset[0], capacity=16))
     assert buffer.size == 11
     batch = buffer.sample(KEY, 64)[1]
@@ -152,7 +152,7 @@ def test_split_shares_no_episode():
 
 
 def test_statistics_are_exact_far_from_zero_and_across_chunks(monkeypatch):
-    monkeypatch.setattr(_dataset, "_CHUNK_BYTES", 100)
+    monkeypatch.setattr(_dataset, "CHUNK_BYTES", 100)
     data = columns([50, 50], [True, True])
     far = (1e6 + np.random.default_rng(0).normal(size=(100, 2))).astype(np.float32)
     dataset = load(data | {"observations": {"far": far}})

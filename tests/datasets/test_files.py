@@ -87,11 +87,11 @@ def test_nothing_or_several_things_at_a_path(tmp_path):
         load(tmp_path)
 
 
-def test_a_broken_file_beside_a_dataset_is_mentioned(tmp_path):
+def test_a_broken_file_beside_a_dataset_may_be_the_one_that_was_meant(tmp_path):
     write_npz(tmp_path / "maze-val.npz", columns())
     (tmp_path / "maze.npz").write_bytes(LFS_POINTER)
-    with pytest.warns(UserWarning, match=r"skipped .*maze.npz: this is a Git LFS pointer"):
-        assert len(load(tmp_path)) == 11
+    with pytest.raises(DatasetError, match=r"maze\.npz: this is a Git LFS pointer"):
+        load(tmp_path)
 
 
 @FORMATS
@@ -128,11 +128,11 @@ def test_a_numpy_header_that_claims_too_much(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         for key in columns():
             archive.writestr(f"{key}.npy", npy_header((10**12,)))
-    with pytest.raises(DatasetError, match=r"a.npz: 'observations': its header claims 4 TB"):
+    with pytest.raises(DatasetError, match=r"a.npz: '\w+': its header claims 4 TB"):
         load(tmp_path / "a.npz")
     for key in columns():
         (tmp_path / f"{key}.npy").write_bytes(npy_header((10**12,)))
-    with pytest.raises(DatasetError, match=r"actions.npy: its header claims 4 TB"):
+    with pytest.raises(DatasetError, match=r"s.npy: its header claims 4 TB"):
         load(tmp_path)
 
 

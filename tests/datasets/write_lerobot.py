@@ -1,7 +1,8 @@
 """Writes the samples in `tests/datasets/lerobot/` with LeRobot's own writer.
 
 LeRobot pins other versions than jrl, so run this in an environment of its own: with lerobot 0.3.3
-for version 2 of the format, and with 0.4.4 for version 3.
+for version 2 of the format, with 0.4.4 for version 3, and with 0.7.1 and `--depth` for the sample
+with depth cameras and H.265.
 
     HF_HUB_OFFLINE=1 python tests/datasets/write_lerobot.py tests/datasets/lerobot
 """
@@ -59,5 +60,36 @@ def main(folder):
     shutil.rmtree(root / "images", ignore_errors=True)  # The writer's scratch files.
 
 
+def depth(row):
+    """Millimetres, which differ between the rows and between an image's halves."""
+    return np.repeat(np.uint16([500 + 5 * row, 3000]), 32 * 64).reshape(64, 64, 1)
+
+
+def with_depth(folder):
+    from lerobot.configs import RGBEncoderConfig
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    camera = {"shape": (64, 64, 1), "names": list("hwc")}
+    features = {key: FEATURES[key] for key in ("observation.images.top", "action")}
+    for name, kind in {"video": "video", "mm": "image", "m": "image"}.items():
+        features[f"observation.depth.{name}"] = camera | {
+            "dtype": kind,
+            "info": {"is_depth_map": True},
+        }
+    root, rows = folder / "depth", iter(range(sum(LENGTHS)))
+    encoder = RGBEncoderConfig(vcodec="hevc", g=2)
+    dataset = LeRobotDataset.create(
+        "sample", 30, features, root=root, video_backend="pyav", rgb_encoder=encoder
+    )
+    for length in LENGTHS:
+        for _, row in zip(range(length), rows, strict=False):
+            depths = {"video": depth(row), "mm": depth(row), "m": np.float32(depth(row) / 1000)}
+            seen = frame(row) | {f"observation.depth.{key}": x for key, x in depths.items()}
+            dataset.add_frame({key: seen[key] for key in features} | {"task": "push"})
+        dataset.save_episode(parallel_encoding=False)
+    dataset.finalize()
+    shutil.rmtree(root / "images", ignore_errors=True)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    (with_depth if "--depth" in sys.argv else main)(Path(sys.argv[1]))

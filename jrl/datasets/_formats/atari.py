@@ -5,17 +5,24 @@ Three blank rows precede each episode, so the four frames up to any step are its
 """
 
 import dataclasses
+import re
 from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 
-from jrl.datasets import _columns
-from jrl.datasets._assemble import Steps
-from jrl.datasets._errors import warn
+from jrl.datasets._columns import values
+from jrl.datasets._columns.steps import Steps
+from jrl.datasets._dataset import Metadata
 from jrl.datasets._formats import dopamine
-from jrl.datasets._formats.dopamine import FileSet, Rows
-from jrl.datasets._formats.options import Options
+from jrl.datasets._formats.dopamine import Checkpoint, Rows
 from jrl.datasets._frames import STACK, Frames
+from jrl.datasets._io.files import walk
+from jrl.datasets._options import Options
+
+# The files of TorchRL's unpacked copy.
+PARTS = r"data(/.*)?|[^/]*\.memmap|meta\.json"
 
 _PADS = STACK - 1
 # The published runs end with this checkpoint, which is only partly new.
@@ -30,7 +37,26 @@ class _Stream:
     history: int = _PADS
 
 
-def read(sets: list[FileSet], options: Options) -> Steps:
+def detect(path: Path, options: Options) -> bool:
+    folder = path if path.is_dir() else path.parent
+    return (path.is_dir() or dopamine.is_column(path)) and bool(dopamine.find(folder))
+
+
+def game_of(folder: Path) -> Path:
+    """The folder of the game whose checkpoints are in this one."""
+    return dopamine.find(folder)[0].game
+
+
+def read(path: Path, options: Options, stack: ExitStack) -> Steps:
+    """Read the checkpoint that a file is part of, or all those in a folder and below it."""
+    if path.is_dir():
+        sets = [found for folder, _ in walk(path) for found in dopamine.find(folder)]
+        sets = [found for found in sets if found.game == sets[0].game]
+    else:
+        number = re.search(r"(\d+)\.gz$", path.name.lower())
+        sets = [x for x in dopamine.find(path.parent) if not number or x.number == int(number[1])]
+    if not sets:
+        raise ValueError("the other files of its checkpoint are missing")
     streams = list(_streams(dopamine.read(sets, options)))
     shapes = {piece.frames.shape[1:] for stream in streams for piece in stream.pieces}
     if len(shapes) > 1:
@@ -51,23 +77,29 @@ def read(sets: list[FileSet], options: Options) -> Steps:
         withheld += [newest & _joined(own, "invalid"), padding.invalid]
     is_step = np.concatenate(served)
     rows = np.flatnonzero(is_step)
-    terminated = _columns.flags(_joined(pieces, "terminal")[rows], "terminal")
+    terminated = values.flags(_joined(pieces, "terminal")[rows], "terminal")
     terminated &= ~np.concatenate(withheld)[rows]
     ends = ~is_step[1:][rows]
+    notes = {
+        "checkpoints": ", ".join(map(str, options.checkpoints or sorted({x.number for x in sets}))),
+        "episode ends": "at terminal steps, at blank frames, and where the checkpoints have a gap",
+        "left out": "blank frames between episodes, and unwritten or stale rows",
+    }
     return Steps(
+        Metadata(sets[0].game.name, notes=notes),
         {"observation": Frames([p.frames for p in pieces]), "action": _actions(pieces, is_step)},
         ends,
+        values.rewards(_joined(pieces, "reward")[rows], "reward"),
         terminated,
-        reward=_columns.rewards(_joined(pieces, "reward")[rows], "reward"),
         rows=rows,
         followed=~ends | terminated,  # As in Dopamine, a blank frame follows a terminal step.
     )
 
 
-def _streams(checkpoints: list[tuple[FileSet, Rows, int | None]]) -> Iterator[_Stream]:
+def _streams(checkpoints: list[tuple[Checkpoint, Rows, int | None]]) -> Iterator[_Stream]:
     """Put each ring in time order, and join those that `add_count` shows to follow one another."""
     stream = _Stream([])
-    previous: tuple[FileSet, Rows, int | None] | None = None
+    previous: tuple[Checkpoint, Rows, int | None] | None = None
     for checkpoint in checkpoints:
         files, rows, count = checkpoint
         if previous and previous[0].run != files.run:
@@ -108,7 +140,7 @@ def _continues(before: Rows, after: Rows, count: int, shared: int) -> bool:
     return all(np.array_equal(a.action, b.action) for a, b in pairs)
 
 
-def _without_count(files: FileSet, rows: Rows, before: Rows | None) -> Rows:
+def _without_count(files: Checkpoint, rows: Rows, before: Rows | None) -> Rows:
     """The rows that are sure to be in time order, given how the published data was saved."""
     if rows.frames.ndim > 3:
         return rows
@@ -116,10 +148,10 @@ def _without_count(files: FileSet, rows: Rows, before: Rows | None) -> Rows:
     if before is not None and before.frames.shape == rows.frames.shape:
         stop = min(stop, _stale_from(before, rows))
     elif files.number == _PARTIAL:
-        warn(
-            f"{files.folder}: checkpoint {_PARTIAL} is only partly new, and without add_count the "
-            f"rest cannot be told from it. That rest repeats checkpoint {_PARTIAL - 1}, and one "
-            f"transition spans the seam. Load {_PARTIAL - 1} with it to have the repeat left out."
+        raise ValueError(
+            f"checkpoint {_PARTIAL} is only partly new, and without add_count nothing in it shows "
+            f"where the rest begins, which repeats checkpoint {_PARTIAL - 1}. Load the folder that "
+            f"holds both, with checkpoints=[{_PARTIAL - 1}, {_PARTIAL}]."
         )
     written = np.flatnonzero(~rows.blank[:stop])
     return rows[: written[-1] + 1 if len(written) else 0]
@@ -135,7 +167,7 @@ def _stale_from(before: Rows, rows: Rows) -> int:
         return stop
     while not np.array_equal(before.frames[start], rows.frames[start]):
         start += 1
-    return start or stop
+    return int(start or stop)
 
 
 def _with_pads(rows: Rows, padding: Rows) -> Iterator[Rows]:

@@ -1,5 +1,6 @@
 """Data that is already in the batch layout: jrl's rollouts and TorchRL's."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -8,13 +9,16 @@ import jax
 import numpy as np
 
 from jrl.batch import Batch, get, key_name
-from jrl.datasets import _columns
-from jrl.datasets._assemble import Steps, assemble, breaks
-from jrl.datasets._dataset import About, Dataset
-from jrl.datasets._errors import blame, warn
+from jrl.datasets._columns import endings, named, values
+from jrl.datasets._columns.roles import FLAGS
+from jrl.datasets._columns.steps import Steps, assemble
+from jrl.datasets._dataset import Dataset, Metadata
+from jrl.datasets._errors import blame
+from jrl.datasets._formats import arrays
+from jrl.datasets._io.source import InMemory
+from jrl.datasets._options import Options
 from jrl.specs import Discrete, Spec
 
-FLAGS = ("done", "terminated", "truncated")
 # TorchRL's bookkeeping, which is no part of an observation.
 _COUNTERS = ("step_count", "is_init", "episode_reward", "traj_count", "action_mask", "collector")
 # These describe the step before, or a buffer that the data has left.
@@ -37,7 +41,7 @@ def from_rollout(
     if time_axis not in (0, 1):
         raise ValueError(f"time_axis must be 0 or 1; got {time_axis!r}")
     with blame("the rollout"):
-        batch = _columns.arrays(batch, "")
+        batch = values.arrays(batch, "")
         leaves = jax.tree.leaves_with_path(batch)
         for path, leaf in leaves:
             if leaf.ndim < 2 or leaf.shape[:2] != leaves[0][1].shape[:2]:
@@ -48,50 +52,64 @@ def from_rollout(
         shape = leaves[0][1].shape[:2]
         lanes = np.moveaxis(np.arange(shape[0] * shape[1]).reshape(shape), time_axis, 1)
         batch = jax.tree.map(lambda x: x.reshape(lanes.size, *x.shape[2:]), batch)
-        return assemble(*read(batch, About("rollout", observation_spec, action_spec), lanes))
+        steps = read(batch, "rollout", Options(action_spec=action_spec), lanes)
+        steps.metadata = dataclasses.replace(steps.metadata, observation_spec=observation_spec)
+        return assemble(steps)
 
 
-def read(batch: Batch, about: About, lanes: np.ndarray | None = None) -> tuple[Steps, About]:
+def read_dict(data: Mapping[str, Any], name: str, options: Options) -> Steps:
+    """A flat batch if it has `next`, unless `columns=` says what its observations are."""
+    if "next" in data and "observation" not in options.columns:
+        return read(dict(data), name, options)
+    return named.read(arrays.with_layout(InMemory(data), options), name, options)
+
+
+def read(batch: Batch, name: str, options: Options, lanes: np.ndarray | None = None) -> Steps:
     """Find the episodes of a flat batch.
 
     Args:
         lanes: `[envs, T]`, each env's rows in time order. By default one env has them all.
     """
-    batch = _columns.arrays(batch, "")
-    size = _columns.same_length(batch)
-    lanes = np.arange(size)[None] if lanes is None else lanes
-    batch, rows, ends = _in_order(batch, lanes)
+    if any(x is not None or role not in FLAGS for role, x in options.columns.items()):
+        raise ValueError(
+            "`columns` would be ignored, since a batch's keys say what its data is. It takes only "
+            "None, for a flag that the data lacks."
+        )
+    batch = values.arrays(batch, "")
+    size = values.same_length(batch)
+    batch, rows, ends = _in_order(batch, np.arange(size)[None] if lanes is None else lanes)
     stored, outcome = _stored(batch), batch["next"]
-    flags = {k: _columns.flags(outcome[k], f"next.{k}")[rows] for k in FLAGS if k in outcome}
+    keys = [key for key in FLAGS if key in outcome and key not in options.columns]
+    flags = {key: values.flags(outcome[key], f"next.{key}")[rows] for key in keys}
     if not flags:
         raise ValueError(f"'next' has none of {FLAGS}, only {sorted(outcome)}")
-    done = np.logical_or.reduce(list(flags.values()))
-    terminated = flags.get("terminated", done & ~flags.get("truncated", np.False_))
-    ends = breaks(stored, rows, ends | done, about.name)
-    others = {
-        f"next.{key}": column[rows]
+    unread = {
+        f"next.{key}": np.ravel(column[rows])
         for key, column in stored["next"].items()
-        if isinstance(column, np.ndarray) and _columns.is_flag_name(key)
+        if isinstance(column, np.ndarray)
+        and column.size == len(column)
+        and endings.is_flag_name(key)
     }
-    if unread := _columns.unexplained_flags(others, (ends, terminated, done & ~terminated)):
-        warn(
-            f"{about.name}: {unread} may mark where episodes end, but only {sorted(flags)} were "
-            "read. Rename a flag of time limits to 'truncated', and one of true endings to "
-            "'terminated'."
-        )
-    steps = Steps(stored, ends, terminated, flags.get("truncated"), rows=rows)
-    if "reward" in outcome:
-        steps.reward = _columns.rewards(outcome["reward"], "next.reward")[rows]
-    if (done & ~terminated).any() and _erased(stored, rows[done]):
-        steps.followed = ~done
 
-    action, wanted = stored["action"], about.action_spec
-    if (wanted is None or (isinstance(wanted, Discrete) and not wanted.shape)) and _one_hot(action):
-        stored["action"] = action.argmax(1)
-        about = About(about.name, about.observation_spec, wanted or Discrete(action.shape[1]))
-    elif wanted is None:
-        stored["action"] = _columns.actions(action)
-    return steps, about
+    action, spec = stored["action"], options.action_spec
+    if (spec is None or (isinstance(spec, Discrete) and not spec.shape)) and _one_hot(action):
+        stored["action"], spec = action.argmax(1), spec or Discrete(action.shape[1])
+    elif spec is None:
+        stored["action"] = values.actions(action)
+    metadata = Metadata(name, action_spec=spec, notes={"columns": "those of a batch"})
+    steps = Steps(metadata, stored, ends, rows=rows)
+    if "reward" in outcome:
+        steps.reward = values.rewards(outcome["reward"], "next.reward")[rows]
+    evidence = endings.Evidence(flags, options.columns, unread, np.zeros(len(rows), bool))
+    steps, causes = endings.find(steps, evidence, options.max_episode_steps)
+    done = np.logical_or.reduce(list(flags.values()))
+    if (done != (done & steps.terminated)).any() and _erased(stored, rows[done]):
+        steps.followed = ~done
+    if count := np.count_nonzero(ends[:-1]):
+        causes.insert(0, f"{count:,} where the env or the episode's id changes")
+    return steps.noting(
+        causes, [f"{size - len(rows):,} rows of padding"] if size > len(rows) else []
+    )
 
 
 def _in_order(batch: Batch, lanes: np.ndarray) -> tuple[Batch, np.ndarray, np.ndarray]:
@@ -118,7 +136,7 @@ def _first(batch: Batch, keys: tuple[str, ...]) -> np.ndarray | None:
     """The first of these keys that holds one number per row."""
     for key in keys:
         if isinstance(value := get(batch, key, None), np.ndarray) and value.size == len(value):
-            return _columns.scalars(value, key)
+            return values.scalars(value, key)
     return None
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from jrl.batch import get
-from jrl.datasets import _columns
-from jrl.datasets._disk import natural_order
+from jrl.datasets._columns import values
 from jrl.datasets._errors import DatasetError, blame
-from jrl.datasets._formats import frame_cache, memmaps
-from jrl.datasets._formats.npy import read_packed
-from jrl.datasets._formats.options import Options
+from jrl.datasets._formats import tensordict
+from jrl.datasets._io import frame_cache
+from jrl.datasets._io.files import listing, natural_order
+from jrl.datasets._io.npy import read_packed
+from jrl.datasets._options import Options
 
 _COLUMNS = ("observation", "action", "reward", "terminal")
 # Dopamine's `$store$_action_ckpt.7.gz`, SGI's `action_7.gz` and d4rl-atari's `7/action.gz`.
@@ -24,7 +25,7 @@ _NAME = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class FileSet:
+class Checkpoint:
     """One checkpoint: its gzipped columns, or none if `folder` is TorchRL's unpacked copy."""
 
     folder: Path
@@ -56,16 +57,17 @@ class Rows:
         return Rows(*(column[index] for column in vars(self).values()))
 
 
-def is_column(name: str) -> bool:
+def is_column(path: Path) -> bool:
     """Whether a file's name is that of a checkpoint's."""
-    return bool(_NAME.fullmatch(name.lower()) or re.search(r"_ckpt\.\d+\.gz$", name.lower()))
+    return bool(_NAME.fullmatch(name := path.name.lower()) or re.search(r"_ckpt\.\d+\.gz$", name))
 
 
-def find(folder: Path, files: Mapping[str, Path]) -> list[FileSet]:
+def find(folder: Path) -> list[Checkpoint]:
     """The checkpoints in one folder. Other files, pickled ones among them, are never opened."""
+    files = listing(folder)
     own_number = int(folder.name) if folder.name.isdecimal() else None
-    if {"add_count.memmap", "data", memmaps.NODE} <= files.keys():
-        return [FileSet(folder, folder.parent, own_number or 0, {})]
+    if {"add_count.memmap", "data", tensordict.NODE} <= files.keys():
+        return [Checkpoint(folder, folder.parent, own_number or 0, {})]
     found: dict[tuple[Path, int], dict[str, Path]] = {}
     for name, path in files.items():
         if match := _NAME.fullmatch(name):
@@ -74,10 +76,10 @@ def find(folder: Path, files: Mapping[str, Path]) -> list[FileSet]:
             else:
                 place = (folder, 0) if own_number is None else (folder.parent, own_number)
             found.setdefault(place, {})[match[1]] = path
-    return [FileSet(folder, run, number, columns) for (run, number), columns in found.items()]
+    return [Checkpoint(folder, run, number, columns) for (run, number), columns in found.items()]
 
 
-def read(sets: list[FileSet], options: Options) -> list[tuple[FileSet, Rows, int | None]]:
+def read(sets: list[Checkpoint], options: Options) -> list[tuple[Checkpoint, Rows, int | None]]:
     """Each chosen checkpoint in order, with its rows as stored and its `add_count`, if any."""
     if options.checkpoints is not None:
         numbers = sorted({s.number for s in sets})
@@ -95,7 +97,7 @@ def read(sets: list[FileSet], options: Options) -> list[tuple[FileSet, Rows, int
     return checkpoints
 
 
-def _small_columns(files: FileSet) -> tuple[dict[str, np.ndarray], int | None]:
+def _small_columns(files: Checkpoint) -> tuple[dict[str, np.ndarray], int | None]:
     """Read and check all but the frames, so that a fault shows before the long unpacking."""
     place = f"{files.folder}: checkpoint {files.number}"
     if files.files:
@@ -110,7 +112,7 @@ def _small_columns(files: FileSet) -> tuple[dict[str, np.ndarray], int | None]:
         keys = {"action": "data.action", "reward": "data.next.reward", "add_count": "add_count"}
         keys["terminal"] = "data.next.terminated"
         with blame(place, KeyError, AttributeError):
-            tree = memmaps.read_tree(files.folder)[0]
+            tree = tensordict.read_tree(files.folder)[0]
             stored = {name: get(tree, key) for name, key in keys.items()}
             stored |= {name: tree[name] for name in tree.keys() & {"invalid_range"}}
             shape = (get(tree, "data.observation").shape[0] - 1,)
@@ -118,7 +120,7 @@ def _small_columns(files: FileSet) -> tuple[dict[str, np.ndarray], int | None]:
     columns, add_count = {"invalid": np.zeros(shape, bool)}, None
     for name, column in stored.items():
         with blame(files.files.get(name, place)):
-            column = _columns.native(column, name)
+            column = values.native(column, name)
             if name == "add_count":
                 if column.size != 1 or not column.item() >= 0:
                     raise ValueError(f"expected one count; got {column}")
@@ -135,14 +137,14 @@ def _small_columns(files: FileSet) -> tuple[dict[str, np.ndarray], int | None]:
     if "reward" in files.files:
         with blame(files.files["reward"]):  # Rows that were never written hold anything.
             written = columns["reward"][: -1 if add_count is None else add_count]
-            _columns.scalars(written.ravel(), "reward")
+            values.scalars(written.ravel(), "reward")
     return columns, add_count
 
 
 def _torchrl_frames(
-    files: FileSet, columns: dict[str, np.ndarray]
+    files: Checkpoint, columns: dict[str, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
     """TorchRL unpacks only the published data, where the blank frames are those after an end."""
-    frames = get(memmaps.read_tree(files.folder)[0], "data.observation")[:-1]
+    frames = get(tensordict.read_tree(files.folder)[0], "data.observation")[:-1]
     ends = columns["terminal"] != 0
     return frames, np.roll(ends, 1) | np.roll(ends, 2) | np.roll(ends, 3)

@@ -1,57 +1,88 @@
-"""LeRobot's datasets, versions 2 and 3: Parquet for the numbers, and MP4 or PNG for the cameras."""
+"""LeRobot's datasets, versions 2 and 3: Parquet for the numbers, and MP4 or images for cameras."""
 
+import dataclasses
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jrl.batch import Shape
-from jrl.datasets._disk import head, listing, natural_order, read_json
 from jrl.datasets._errors import DatasetError, blame
-from jrl.datasets._formats.arrow_table import ArrowTable
-from jrl.datasets._formats.video import read_frames
-from jrl.datasets._on_disk import OnDisk
+from jrl.datasets._io import video
+from jrl.datasets._io.arrow import ArrowTable
+from jrl.datasets._io.files import head, natural_order, read_json
+from jrl.datasets._io.on_disk import OnDisk
+from jrl.datasets._options import Options
+
+PARTS = r"(meta|data|videos)(/.*)?"
 
 _INFO = "meta/info.json"
-_FAULTS = (LookupError, TypeError, ArithmeticError)
-_FILE_KEYS = ("chunk_index", "file_index")
+_FAULTS = (LookupError, TypeError, ArithmeticError, AttributeError)
+_DEPTH_CODES = 2**12
 
 
-def is_in(files: Mapping[str, Path]) -> bool:
-    """Whether a folder's listing is that of such a dataset."""
-    return "meta" in files and files["meta"].is_dir() and "info.json" in listing(files["meta"])
+def detect(path: Path, options: Options) -> bool:
+    return (path / _INFO).is_file()
 
 
-class LeRobot(ArrowTable):
+def read(path: Path, options: Options, stack: ExitStack) -> "_Features":
+    return _Features(path)
+
+
+class _Clip(NamedTuple):
+    """An episode's part of a video file, in seconds. `stop` is None if it has the whole file."""
+
+    path: Path
+    start: float = 0.0
+    stop: float | None = None
+
+
+class _Features(ArrowTable):
     """The features, by their names in `meta/info.json`."""
 
     is_table = False
     lengths: np.ndarray
+    lengths_from = "the episodes in meta"
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._info = folder, read_json(folder / _INFO)
         with blame(f"{folder / _INFO}: not as LeRobot writes it", *_FAULTS):
             version, self._fps = str(self._info["codebase_version"]), float(self._info["fps"])
+            if not 0 < self._fps < np.inf:
+                raise ValueError(f"'fps' is {self._fps}")
             features = dict(self._info["features"])
             self._videos = [name for name in features if features[name]["dtype"] == "video"]
+            self._cameras = {
+                name: (feature.get("video_info") or {}) | (feature.get("info") or {})
+                for name, feature in features.items()
+            }
         if not version.startswith(("v2.", "v3.")):
             raise ValueError(f"this is LeRobot {version}, and jrl reads versions 2 and 3")
         with blame(f"{folder / 'meta'}: not as LeRobot writes it", *_FAULTS):
             self._episodes = (self._read_v2 if version < "v3" else self._read_v3)()
             self.lengths = np.array([episode["length"] for episode in self._episodes], int)
-            paths = [episode["data"] for episode in self._episodes]
+            paths = list(dict.fromkeys(episode["data"] for episode in self._episodes))
             numbers = [episode["episode_index"] for episode in self._episodes]
         if not paths:
             raise ValueError("it holds no episode")
-        super().__init__([_present(path) for path in dict.fromkeys(paths)])
+        if version >= "v3":  # The listed files can be stale, and LeRobot itself reads them all.
+            paths = sorted(folder.glob("data/*/[!.]*.parquet"), key=natural_order) or paths
+        super().__init__(paths)
         if absent := [x for x in features if x.startswith("observation") and x not in self.names()]:
             raise ValueError(f"'{absent[0]}' is in {_INFO}, but it is no video and not in 'data'")
-        stored = super().read("episode_index").ravel()
-        if len(stored) != self.lengths.sum() or (stored != np.repeat(numbers, self.lengths)).any():
-            raise ValueError("the rows in 'data' are not those of the episodes that 'meta' lists")
+        if not np.array_equal(self._numbers("episode_index"), np.repeat(numbers, self.lengths)):
+            raise ValueError(
+                "the rows in 'data' are not those of the episodes that 'meta' lists. The download "
+                "or the recording may be incomplete."
+            )
+        if "frame_index" in self.names():
+            skips = np.diff(self._numbers("frame_index")) != 1
+            if (skips := skips & (np.diff(np.repeat(numbers, self.lengths)) == 0)).any():
+                raise ValueError(f"'frame_index' does not count on in row {skips.argmax() + 1:,}")
         # `next.done` marks where the recording stops, which is no true ending.
         self.roles = {"observation": "observation", "action": "action"}
         self.roles |= {"reward": "next.reward"} if "next.reward" in features else {}
@@ -59,33 +90,79 @@ class LeRobot(ArrowTable):
     def names(self) -> list[str]:
         return [*dict.fromkeys(super().names() + self._videos)]
 
-    def describe(self, name: str) -> tuple[Shape, np.dtype] | None:
-        return None if name in self._videos else super().describe(name)
+    def shape(self, name: str) -> Shape | None:
+        return None if name in self._videos else super().shape(name)
 
     def read(self, name: str) -> Any:
-        if name not in self._videos:
-            column = super().read(name)
-            # The writer stores a vector with one entry as a bare number.
-            is_state = name.startswith("observation") and len(column.shape) == 1
-            return column[:, None] if is_state else column
-        paths, starts = zip(*(episode[name] for episode in self._episodes), strict=True)
-        for path in dict.fromkeys(paths):
-            _present(path)
-        times = super().read("timestamp").ravel() + np.repeat(starts, self.lengths)
-        read = functools.partial(_read_video, paths, self.lengths, times, self._fps)
+        camera = self._cameras.get(name, {})
+        is_depth = camera.get("is_depth_map") or camera.get("video.is_depth_map")
+        if name in self._videos:
+            return self._video(name, self._depths(name, camera) if is_depth else None)
+        column = super().read(name)
+        if is_depth and isinstance(column, OnDisk):
+            scale = 1000 if camera.get("depth_unit") == "m" else 1
+            read = functools.partial(_read_scaled, column.read, scale)
+            return dataclasses.replace(column, read=read, stored_dtype=np.dtype(np.float32))
+        # The writer stores a vector with one entry as a bare number.
+        is_state = name.startswith("observation") and len(column.shape) == 1
+        return column[:, None] if is_state else column
+
+    def _numbers(self, name: str) -> np.ndarray:
+        if name not in super().names():
+            raise ValueError(f"'data' has no column '{name}'")
+        return super().read(name).ravel()
+
+    def _depths(self, name: str, camera: dict[str, Any]) -> np.ndarray:
+        """The millimetres that each 12-bit code of a depth video stands for."""
+        with blame(f"{self._folder / _INFO}: the depth scale of '{name}' is incomplete", *_FAULTS):
+            near, far, shift = (camera[f"video.{x}"] for x in ("depth_min", "depth_max", "shift"))
+            if not camera["video.use_log"]:
+                return np.rint(1000 * np.linspace(near, far, _DEPTH_CODES)).astype(np.float32)
+            metres = np.geomspace(near + shift, far + shift, _DEPTH_CODES) - shift
+            return np.rint(1000 * metres).astype(np.float32)
+
+    def _video(self, name: str, depths: np.ndarray | None) -> OnDisk:
+        """An episode's row i is its frame i. Its timestamp may have drifted from that."""
+        clips: list[_Clip] = [episode[name] for episode in self._episodes]
+        firsts = np.cumsum(self.lengths) - self.lengths
+        frames = np.arange(self.lengths.sum()) - np.repeat(firsts, self.lengths)
+        has_drifted = np.abs(self._numbers("timestamp") * self._fps - frames) >= 0.5
+        stops: dict[Path, float] = {}
+        for number in np.argsort([clip.start for clip in clips], kind="stable").tolist():
+            (path, start, stop), length = clips[number], self.lengths[number]
+            if path not in stops:
+                head(path)
+            episode = f"episode {self._episodes[number]['episode_index']} of '{name}'"
+            if start < stops.get(path, 0) - 0.5 / self._fps:
+                raise DatasetError(f"{path}: 'meta' places {episode} on another episode's frames")
+            stops[path] = start + length / self._fps
+            drifted = has_drifted[firsts[number] :][:length].any()
+            if stop is not None or drifted:
+                count = video.count_frames(path) if stop is None else (stop - start) * self._fps
+                if round(count) < length or (drifted and round(count) > length):
+                    raise DatasetError(
+                        f"{path}: {episode} has {round(count):,} frames for {length:,} rows, so "
+                        "they cannot be paired. To leave the camera out, choose the 'observation' "
+                        "in columns=."
+                    )
+        times = frames / self._fps + np.repeat([clip.start for clip in clips], self.lengths)
+        paths = [clip.path for clip in clips]
+        read = functools.partial(_read_video, paths, self.lengths, times, self._fps, depths)
         first = read(np.zeros(1, int))
         return OnDisk(read, (len(times), *first.shape[1:]), first.dtype, self._folder, name)
 
     def _read_v2(self) -> list[dict[str, Any]]:
         """An episode has files of its own."""
-        lines = _present(self._folder / "meta/episodes.jsonl").read_bytes().splitlines()
-        episodes = [json.loads(line) for line in lines if line.strip()]
+        head(path := self._folder / "meta/episodes.jsonl")
+        episodes = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
         for episode in episodes:
             number = episode["episode_index"]
             place = {"episode_index": number, "episode_chunk": number // self._info["chunks_size"]}
             episode["data"] = self._path("data_path", **place)
             for key in self._videos:
-                episode[key] = self._path("video_path", video_key=key, **place), 0.0
+                episode[key] = _Clip(self._path("video_path", video_key=key, **place))
+        if len(episodes) < self._info.get("total_episodes", 0):
+            raise DatasetError(f"{path}: it lists fewer episodes than {_INFO} counts")
         return sorted(episodes, key=lambda episode: episode["episode_index"])
 
     def _read_v3(self) -> list[dict[str, Any]]:
@@ -96,14 +173,15 @@ class LeRobot(ArrowTable):
         table = ArrowTable(paths)
 
         def files(template: str, prefix: str, **more: str) -> list[Path]:
-            places = zip(*(table.read(f"{prefix}/{x}").tolist() for x in _FILE_KEYS), strict=True)
-            return [self._path(template, chunk_index=c, file_index=f, **more) for c, f in places]
+            places = (table.read(f"{prefix}/{x}_index").tolist() for x in ("chunk", "file"))
+            pairs = zip(*places, strict=True)
+            return [self._path(template, chunk_index=c, file_index=f, **more) for c, f in pairs]
 
         columns = {key: table.read(key).tolist() for key in ("episode_index", "length")}
         columns["data"] = files("data_path", "data")
         for key in self._videos:
-            videos = files("video_path", f"videos/{key}", video_key=key)
-            columns[key] = zip(videos, table.read(f"videos/{key}/from_timestamp"), strict=True)
+            times = (table.read(f"videos/{key}/{x}_timestamp").tolist() for x in ("from", "to"))
+            columns[key] = map(_Clip, files("video_path", f"videos/{key}", video_key=key), *times)
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     def _path(self, template: str, **place: Any) -> Path:
@@ -113,15 +191,17 @@ class LeRobot(ArrowTable):
         return self._folder / path
 
 
-def _present(path: Path) -> Path:
-    if not path.is_file():
-        raise DatasetError(f"{path}: the file is missing. The download may be incomplete.")
-    head(path)
-    return path
+def _read_scaled(read: Callable, scale: int, rows: np.ndarray) -> np.ndarray:
+    return read(rows).astype(np.float32) * scale
 
 
 def _read_video(
-    paths: tuple[Path, ...], lengths: np.ndarray, times: np.ndarray, fps: float, rows: np.ndarray
+    paths: list[Path],
+    lengths: np.ndarray,
+    times: np.ndarray,
+    fps: float,
+    depths: np.ndarray | None,
+    rows: np.ndarray,
 ) -> np.ndarray:
     """Open each file once. `paths` and `lengths` are by episode, and `times` by row."""
     by_file: dict[Path, list[int]] = {}
@@ -130,5 +210,7 @@ def _read_video(
     frames: dict[int, np.ndarray] = {}
     for path, places in by_file.items():
         places.sort(key=lambda place: times[rows[place]])
-        frames.update(zip(places, read_frames(path, times[rows[places]], fps), strict=True))
-    return np.stack([frames[place] for place in range(len(rows))])
+        found = video.read_frames(path, times[rows[places]], fps, depth=depths is not None)
+        frames.update(zip(places, found, strict=True))
+    images = np.stack([frames[place] for place in range(len(rows))])
+    return images if depths is None else depths[images[..., None]]

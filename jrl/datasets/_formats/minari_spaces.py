@@ -11,9 +11,8 @@ import numpy as np
 
 from jrl._common.dtypes import check_fits, narrow
 from jrl._common.extras import require
-from jrl._common.files import require_memory
-from jrl.datasets import _columns
-from jrl.datasets._disk import as_shape, whole_number
+from jrl.datasets._columns import values
+from jrl.datasets._io.files import as_shape, reserve, whole_number
 from jrl.specs import Box, Discrete, Spec
 
 
@@ -44,7 +43,7 @@ def _parse(space: dict[str, Any]) -> Any:
         case "Text":
             return Space(None)
         case "Box":
-            if not isinstance(space["dtype"], str) or not _columns.is_numeric(
+            if not isinstance(space["dtype"], str) or not values.is_numeric(
                 np.dtype(space["dtype"])
             ):
                 raise ValueError(f"its dtype is {space['dtype']!r}")
@@ -115,7 +114,7 @@ def decode(node: Any, space: Any, name: str, left_out: set[str]) -> Any:
         raise ValueError(f"'{name}' is a single value; expected one row per step")
     if space is None:
         if not _is_jpeg(node):
-            return narrow(_columns.native(node, name), name)
+            return narrow(values.native(node, name), name)
         return _decode_jpegs(node, None, name)
     if space.spec is None:
         left_out.add(f"'{name}'")
@@ -123,7 +122,7 @@ def decode(node: Any, space: Any, name: str, left_out: set[str]) -> Any:
     spec = space.spec
     if len(spec.shape) in (2, 3) and node.shape[1:] != spec.shape and _is_jpeg(node):
         return _decode_jpegs(node, spec.shape, name)
-    node = _columns.native(node, name)
+    node = values.native(node, name)
     if node.shape[1:] != spec.shape and (node.shape[1:] or (1,)) != (math.prod(spec.shape),):
         raise ValueError(f"'{name}' has shape {node.shape}, which does not fit {spec}")
     node = node.reshape(len(node), *spec.shape)
@@ -155,7 +154,7 @@ def _decode_jpegs(column: np.ndarray, shape: tuple[int, ...] | None, name: str) 
                 frame = np.asarray(image)
             if frames is None:
                 shape = shape or frame.shape
-                require_memory(len(column) * math.prod(shape), f"Decoding '{name}'")
+                reserve(len(column) * math.prod(shape), f"Decoding '{name}'")
                 frames = np.empty((len(column), *shape), np.uint8)
             frames[row] = frame.reshape(frames.shape[1:])
         except (OSError, ValueError, TypeError, pillow.DecompressionBombError) as error:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jrl._common.extras import require
-from jrl.datasets._disk import natural_order
+from jrl.datasets._columns.masks import MASK
 from jrl.datasets._errors import blame
-from jrl.datasets._formats.arrow_table import read_table
-from jrl.datasets._formats.hdf5 import Node, open_hdf5
-from jrl.datasets._formats.options import Options
-from jrl.datasets._legal import MASK
+from jrl.datasets._io.arrow import read_table
+from jrl.datasets._io.files import natural_order
+from jrl.datasets._io.hdf5 import Node, open_hdf5
+from jrl.datasets._options import Options
 
 _KEYS = ("observations", "actions", "rewards", "terminations", "truncations")
 
