@@ -11,8 +11,8 @@ WHEELS_PYTHON ?= 3.12
 WHEELS_PLATFORM ?= manylinux_2_28_x86_64
 # The slowest tests. CI runs them too, with `make test SKIP=`.
 SKIP ?= tests/agents tests/sharded tests/training tests/test_docs.py tests/test_experiments.py \
-	tests/bridge/modules/test_from_module.py tests/envs/test_simulators.py tests/bridge/losses/test_from_loss.py \
-	tests/parity/test_memory.py tests/envs/test_jaxmarl.py tests/envs/test_playground.py \
+	tests/bridge/modules/test_from_module.py tests/envs/sources/test_envpool_and_ale.py tests/bridge/losses/test_from_loss.py \
+	tests/parity/test_memory.py tests/envs/sources/test_jaxmarl.py tests/envs/sources/test_playground.py \
 	tests/bridge/updates/test_torchrl.py
 
 .PHONY: demo test lint docs wheel installed compile accelerator accelerator-wheels bench learning peers

@@ -4,12 +4,22 @@ from jrl.envs import adapters
 from jrl.envs._check import check
 from jrl.envs._describe import describe
 from jrl.envs._env import Env
-from jrl.envs._envpool import from_envpool
-from jrl.envs._gymnasium import from_gymnasium
-from jrl.envs._jax import from_functions, from_gymnax
-from jrl.envs._jaxmarl import from_jaxmarl
 from jrl.envs._legal import action_mask
-from jrl.envs._normalize import (
+from jrl.envs._sources.envpool import from_envpool
+from jrl.envs._sources.functions import from_functions, from_gymnax
+from jrl.envs._sources.gymnasium import from_gymnasium
+from jrl.envs._sources.jaxmarl import from_jaxmarl
+from jrl.envs._sources.pettingzoo import from_pettingzoo
+from jrl.envs._sources.playground import from_playground
+from jrl.envs._step_mdp import step_mdp
+from jrl.envs._transforms.basic import (
+    ClipReward,
+    EpisodeStatistics,
+    FrameStack,
+    RescaleAction,
+    StepLimit,
+)
+from jrl.envs._transforms.normalize import (
     NormalizeObservation,
     NormalizeReward,
     Scaler,
@@ -17,10 +27,6 @@ from jrl.envs._normalize import (
     for_evaluation,
     freeze,
 )
-from jrl.envs._pettingzoo import from_pettingzoo
-from jrl.envs._playground import from_playground
-from jrl.envs._step_mdp import step_mdp
-from jrl.envs._transforms import ClipReward, EpisodeStatistics, FrameStack, RescaleAction, StepLimit
 
 __all__ = [
     "ClipReward",

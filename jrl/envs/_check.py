@@ -7,10 +7,10 @@ import numpy as np
 
 from jrl import specs
 from jrl._common.counts import check_count
+from jrl._common.masks import MASK, locate
 from jrl.envs._env import FLAG, Adapter, Env
 from jrl.envs._legal import action_mask
-from jrl.envs._masks import MASK, locate
-from jrl.envs._transform import layers, reward_spec
+from jrl.envs._transforms.base import layers, reward_spec
 
 
 def check(env: Env, *, steps: int = 100, seed: int = 0) -> None:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jrl.envs._env import Adapter, Env
-from jrl.envs._transform import Transform, layers
+from jrl.envs._transforms.base import Transform, layers
 
 _LISTED_NUMBERS = 64
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from jrl._common.masks import MASK, mask_in
 from jrl.envs._env import Env
 from jrl.envs._host import HostEnv
-from jrl.envs._masks import MASK, mask_in
-from jrl.envs._transform import layers
+from jrl.envs._transforms.base import layers
 
 
 def action_mask(env: Env, observation: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jrl.envs._transform import reward_spec
+from jrl.envs._transforms.base import reward_spec
 from jrl.specs import Box, Spec
 
 AGENTS = "agents"

@@ -1,13 +1,13 @@
 """Parts for writing an adapter of a simulator, a transform, or a loop over an env."""
 
+from jrl._common.masks import as_mask, mask_in, mask_spec
 from jrl.envs._env import admit_actions, as_frame, check_info_keys, check_signals, successor
 from jrl.envs._host import HostEnv, cast, replace_rows
-from jrl.envs._masks import as_mask, mask_in, mask_spec
-from jrl.envs._normalize import normalizes
 from jrl.envs._returns import OpenEpisodes, count_step
 from jrl.envs._step_mdp import Key
 from jrl.envs._team import agents_spec
-from jrl.envs._transform import layers, raw_reward, restart, retake, reward_spec
+from jrl.envs._transforms.base import layers, raw_reward, restart, retake, reward_spec
+from jrl.envs._transforms.normalize import normalizes
 
 __all__ = [
     "HostEnv",

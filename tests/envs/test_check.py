@@ -6,7 +6,7 @@ import pytest
 from jrl import collectors, envs
 from jrl.specs import Box, Discrete
 from tests.envs import toys
-from tests.envs.sources import host_counter
+from tests.envs.adapted import host_counter
 
 KEY = jax.random.key(0)
 FAULTS = [

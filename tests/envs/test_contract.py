@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jrl import collectors, envs, specs
-from tests.envs.sources import SIMULATORS, SOURCES, N, stopping
+from tests.envs.adapted import SIMULATORS, SOURCES, N, stopping
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)

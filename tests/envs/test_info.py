@@ -11,7 +11,7 @@ import pytest
 
 from jrl import envs
 from tests.envs import toys
-from tests.envs.sources import gate_state, gates, host_counter, jax_counter, jax_gate, walk
+from tests.envs.adapted import gate_state, gates, host_counter, jax_counter, jax_gate, walk
 
 KEY = jax.random.key(0)
 GATES = gates(info_keys=("success", "t"))

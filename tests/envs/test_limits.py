@@ -12,7 +12,7 @@ from jrl import collectors, envs
 from jrl.envs.adapters import OpenEpisodes, count_step
 from jrl.specs import Box
 from tests.envs import toys
-from tests.envs.sources import host_counter, jax_counter
+from tests.envs.adapted import host_counter, jax_counter
 from tests.envs.test_check import jax_env
 
 KEY = jax.random.key(0)

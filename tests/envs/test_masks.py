@@ -12,7 +12,7 @@ from jrl import envs, specs
 from jrl.envs.adapters import as_mask, mask_in, successor
 from jrl.specs import Box, Discrete
 from tests.envs import toys
-from tests.envs.sources import assert_gate_masks, gates, host_counter, jax_gate, walk
+from tests.envs.adapted import assert_gate_masks, gates, host_counter, jax_gate, walk
 
 KEY = jax.random.key(0)
 GATES = gates()

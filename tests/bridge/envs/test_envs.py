@@ -15,8 +15,8 @@ from jrl import collectors, envs
 from jrl.replay import Buffer
 from jrl.specs import Box, Discrete
 from tests.envs import toys
-from tests.envs.sources import host_counter, jax_counter, stopping
-from tests.envs.test_gymnasium import echo
+from tests.envs.adapted import host_counter, jax_counter, stopping
+from tests.envs.gymnasium.test_gymnasium import echo
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)

@@ -15,7 +15,7 @@ import bridge
 import jrl
 from jrl import collectors, envs
 from tests.envs import toys
-from tests.envs.sources import assert_gate_masks, gate_state, jax_gate, walk
+from tests.envs.adapted import assert_gate_masks, gate_state, jax_gate, walk
 from tests.envs.test_masks import Told
 
 KEY = jax.random.key(0)

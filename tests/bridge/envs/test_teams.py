@@ -17,7 +17,7 @@ from jrl import collectors, envs, specs
 from jrl.specs import Box, Discrete
 from tests.envs import test_contract as contract
 from tests.envs import toys
-from tests.envs.sources import N, gate_state, walk
+from tests.envs.adapted import N, gate_state, walk
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)

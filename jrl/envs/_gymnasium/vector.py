@@ -11,11 +11,17 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector
 
-from jrl.envs._group import first_frame, signals
+from jrl.envs._gymnasium.group import first_frame, signals
+from jrl.envs._gymnasium.info import info_of
+from jrl.envs._gymnasium.reader import Outcome, Reader, Recording
+from jrl.envs._gymnasium.wrappers import (
+    RawRewards,
+    scales_observations,
+    scales_rewards,
+    sparing,
+    wrappers_of,
+)
 from jrl.envs._host import replace_rows
-from jrl.envs._info import info_of
-from jrl.envs._layout import Layout, Outcome, Recording
-from jrl.envs._wrappers import RawRewards, scales_observations, scales_rewards, sparing, wrappers_of
 
 _PROBE_STEPS = 20
 # These pass `reset_mask` on, and would count the steps of a trial.
@@ -33,47 +39,47 @@ class Vector:
         # Only the envs of a SyncVectorEnv can be looked into.
         members = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
         spaces = env.single_observation_space, env.single_action_space
-        self.layout = Layout([env, *members[:1]], *spaces, recording)
+        self.reader = Reader([env, *members[:1]], *spaces, recording)
         self.mode = _autoreset_mode(env)
-        self.resets_singly = resets_singly or _resets_singly(env, self.mode, self.layout)
+        self.resets_singly = resets_singly or _resets_singly(env, self.mode, self.reader)
         self._raw = None
-        if self.layout.scales_rewards:
+        if self.reader.scales_rewards:
             self._raw = RawRewards(members if any(map(scales_rewards, members)) else [env])
 
     def reset(self, seed: int, check: bool) -> list[np.ndarray]:
         observation, info = self.env.reset(seed=seed)
         infos = [info_of(info, i) for i in range(self.env.num_envs)]
-        return self._read(observation, check) + self.layout.first_masks(infos)
+        return self._read(observation, check) + self.reader.first_masks(infos)
 
     def probe(self) -> None:
-        """Reset, so that the layout learns whether `info` has masks."""
+        """Reset, so that the reader learns whether `info` has masks."""
         self.reset(0, False)
 
     def step(self, actions: list[np.ndarray], check: bool) -> Outcome:
-        layout = self.layout
+        reader = self.reader
         if self._raw:
             self._raw.clear()
-        action = layout.action.tree(layout.action.write(actions))
+        action = reader.action.tree(reader.action.write(actions))
         returned, rewards, terminations, truncations, info = self.env.step(action)
         reward, terminated, truncated = signals(
-            rewards, terminations, truncations, layout.reward_dtype, check
+            rewards, terminations, truncations, reader.reward_dtype, check
         )
         done, same_step = terminated | truncated, self.mode == AutoresetMode.SAME_STEP
         shown = successor = self._read(returned, check)
         ended = done.any()
         if ended and same_step:
-            final = layout.observation.stack(_final_observations(info, done.nonzero()[0]), check)
+            final = reader.observation.stack(_final_observations(info, done.nonzero()[0]), check)
             successor = replace_rows(shown, done, final)
         masks, extras = [], []
-        if layout.reads_info(info if isinstance(info, dict) else info[0]):
+        if reader.reads_info(info if isinstance(info, dict) else info[0]):
             infos = [info_of(info, i) for i in range(len(done))]
             if same_step:
                 infos = [
                     i.get("final_info", {}) if d else i for i, d in zip(infos, done, strict=True)
                 ]
-            masks, extras = layout.read_masks(infos, done), layout.read_extras(infos, done, check)
+            masks, extras = reader.read_masks(infos, done), reader.read_extras(infos, done, check)
         if self._raw:
-            extras.append(self._raw.read(layout.reward_dtype))
+            extras.append(self._raw.read(reader.reward_dtype))
         observation = successor = successor + masks
         if ended and same_step:
             observation = shown + replace_rows(masks, done, self._masks(info, done))
@@ -99,12 +105,12 @@ class Vector:
 
     def _masks(self, info: Any, rows: np.ndarray) -> list[np.ndarray]:
         """Read the masks of the envs that have just been reset."""
-        if not self.layout.mask_in_info:
+        if not self.reader.mask_in_info:
             return []
-        return self.layout.first_masks([info_of(info, i) for i in rows.nonzero()[0].tolist()])
+        return self.reader.first_masks([info_of(info, i) for i in rows.nonzero()[0].tolist()])
 
     def _read(self, observation: Any, check: bool) -> list[np.ndarray]:
-        return self.layout.observation.read(observation, self.env.num_envs, check)
+        return self.reader.observation.read(observation, self.env.num_envs, check)
 
 
 def _autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -124,7 +130,7 @@ def _final_observations(info: dict[str, Any], ended: np.ndarray) -> list[Any]:
     return [jax.tree.map(lambda leaf, i=i: leaf[i], final) for i in ended]
 
 
-def _resets_singly(env: VectorEnv, mode: AutoresetMode, layout: Layout) -> bool:
+def _resets_singly(env: VectorEnv, mode: AutoresetMode, reader: Reader) -> bool:
     """Whether `reset_mask` restarts the chosen envs and leaves the others alone."""
     core = env.unwrapped
     if scales_observations(env) and env.num_envs > 1:
@@ -137,7 +143,7 @@ def _resets_singly(env: VectorEnv, mode: AutoresetMode, layout: Layout) -> bool:
         return True
 
     def others(observation: Any) -> list[bytes]:
-        leaves = layout.observation.read(observation, env.num_envs, check=False)
+        leaves = reader.observation.read(observation, env.num_envs, check=False)
         return [leaf[1:].tobytes() for leaf in leaves]
 
     # Others may silently ignore the option, so try it.

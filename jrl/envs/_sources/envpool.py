@@ -13,12 +13,12 @@ from gymnasium.wrappers.vector import ClipReward
 
 from jrl._common.counts import check_count
 from jrl._common.extras import require
+from jrl._common.masks import MASK
 from jrl.envs._env import Env, check_info_keys
-from jrl.envs._gymnasium import GymnasiumEnv
+from jrl.envs._gymnasium.reader import Recording
+from jrl.envs._gymnasium.vector import Vector
 from jrl.envs._host import replace_rows
-from jrl.envs._layout import Recording
-from jrl.envs._masks import MASK
-from jrl.envs._vector import Vector
+from jrl.envs._sources.gymnasium import GymnasiumEnv
 
 _MASK_NAMES = (MASK, "legal_action_mask")
 _SEEDED = "the key that resets the env seeds it, as does the `seed` of `train`"
@@ -71,7 +71,7 @@ def from_envpool(
     # Atari's rewards are whole numbers, so this gives their signs, as EnvPool would.
     vector = Vector(ClipReward(pool, -1, 1) if clips else pool, recording, resets_singly=True)
     if not pool.has_masks:  # Known without building the pool, which is slow for Atari.
-        vector.layout.mask_in_info = False
+        vector.reader.mask_in_info = False
     env = GymnasiumEnv(vector, num_envs, check)
     env._id = task
     env._keywords = {name: value for name, value in kwargs.items() if "thread" not in name}

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from jrl import collectors, envs
 from jrl.specs import Box, Discrete
 from tests.envs import toys
-from tests.envs.sources import host_counter, vector
+from tests.envs.adapted import host_counter, vector
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)

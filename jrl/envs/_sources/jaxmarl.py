@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl._common.extras import require
+from jrl._common.masks import MASK
 from jrl.envs._env import Env
-from jrl.envs._jax import from_functions, spec_of
-from jrl.envs._masks import MASK
+from jrl.envs._sources.functions import from_functions, spec_of
 from jrl.specs import Box, Discrete, Spec
 
 

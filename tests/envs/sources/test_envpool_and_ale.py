@@ -8,7 +8,7 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 
 from jrl import collectors, envs, networks
-from tests.envs.sources import ale
+from tests.envs.adapted import ale
 
 KEY = jax.random.key(0)
 SEED = int(jax.random.bits(KEY, dtype=np.uint32)) >> 2

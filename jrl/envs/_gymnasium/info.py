@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jrl.envs._masks import MASK, as_mask
+from jrl._common.masks import MASK, as_mask
 from jrl.specs import Spec
 
 

@@ -21,9 +21,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from jrl._common.processes import spawning
-from jrl.envs._group import Group
+from jrl.envs._gymnasium.group import Group
+from jrl.envs._gymnasium.reader import Outcome, Reader, Recording
 from jrl.envs._host import replace_rows
-from jrl.envs._layout import Layout, Outcome, Recording
 
 _GRACE_SECONDS = 5.0
 _SIGNALS = ["reward", "terminated", "truncated"]
@@ -36,18 +36,18 @@ class Workers:
         self, make: Callable[[], gymnasium.Env], num_envs: int, workers: int, recording: Recording
     ) -> None:
         with contextlib.closing(Group(make, 1, recording)) as example:
-            self.layout = example.layout
-            if self.layout.mask_in_info is None:
+            self.reader = example.reader
+            if self.reader.mask_in_info is None:
                 example.probe()
         self._shares = np.array_split(np.arange(num_envs), workers)
         # Shares may differ in size by one. Each gets as many records as the largest.
         width = len(self._shares[0])
         self._rows = np.concatenate([i * width + s - s[0] for i, s in enumerate(self._shares)])
-        self._records = _Records(self.layout)
+        self._records = _Records(self.reader)
         self._orders = np.zeros(workers * width, self._records.order)
         size = width * self._records.outcome.itemsize
         # The recipe goes by a later call: `spawn` hangs if a child dies while a large one is sent.
-        build: Any = functools.partial(Group, make, layout=self.layout)
+        build: Any = functools.partial(Group, make, reader=self.reader)
         recipe = pickle.dumps(CloudpickleWrapper(build))
         self._vector = AsyncVectorEnv.__new__(AsyncVectorEnv)
         # jrl starts no JAX back end in a worker. If the user's code does, it must not take the GPU.
@@ -160,15 +160,15 @@ class Workers:
 class _Records:
     """The record types of one env's order and outcome, and the names of their fields."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, reader: Reader) -> None:
         def fields(prefix: str, specs: list[Any]) -> list[Any]:
             return [(f"{prefix}{i}", spec.dtype, spec.shape) for i, spec in enumerate(specs)]
 
-        action = fields("action", [leaf.spec for leaf in layout.action.leaves])
-        extras = fields("extra", layout.extra_leaves())
-        successor = fields("successor", layout.observed_leaves())
-        observation = fields("observation", layout.observed_leaves())
-        signals = list(zip(_SIGNALS, (layout.reward_dtype, bool, bool), strict=True))
+        action = fields("action", [leaf.spec for leaf in reader.action.leaves])
+        extras = fields("extra", reader.extra_leaves())
+        successor = fields("successor", reader.observed_leaves())
+        observation = fields("observation", reader.observed_leaves())
+        signals = list(zip(_SIGNALS, (reader.reward_dtype, bool, bool), strict=True))
         self.order = np.dtype([*action, ("check", bool)], align=True)
         self.outcome = np.dtype([*successor, *observation, *extras, *signals], align=True)
         self.action, self.extras, self.successor, self.observation = (
@@ -200,7 +200,7 @@ class _Member(gymnasium.Env):
             self._group = pickle.loads(recipe).fn(self._size)
         except Exception:
             return traceback.format_exc()
-        self._records = _Records(self._group.layout)
+        self._records = _Records(self._group.reader)
         self._table = self._data.view(self._records.outcome)[: self._size]
         return ""
 

@@ -10,16 +10,21 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorObservationWrapper
 
 from jrl._common.counts import check_count
+from jrl._common.masks import MASK
 from jrl.batch import Batch
-from jrl.envs._ale import is_ale, with_own_rewards
 from jrl.envs._env import Env, check_info_keys, successor
-from jrl.envs._group import Group
+from jrl.envs._gymnasium.ale import is_ale, with_own_rewards
+from jrl.envs._gymnasium.group import Group
+from jrl.envs._gymnasium.reader import Recording
+from jrl.envs._gymnasium.vector import Vector
+from jrl.envs._gymnasium.workers import Workers
+from jrl.envs._gymnasium.wrappers import (
+    refuse_envpool,
+    scales_observations,
+    warn_of_scaler,
+    wrappers_of,
+)
 from jrl.envs._host import HostEnv
-from jrl.envs._layout import Recording
-from jrl.envs._masks import MASK
-from jrl.envs._vector import Vector
-from jrl.envs._workers import Workers
-from jrl.envs._wrappers import refuse_envpool, scales_observations, warn_of_scaler, wrappers_of
 from jrl.specs import Spec
 
 _VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
@@ -135,40 +140,40 @@ class GymnasiumEnv(HostEnv):
     """The host env around any of the three ways to step copies."""
 
     def __init__(self, engine: Group | Workers | Vector, num_envs: int, check: bool) -> None:
-        self._engine, self._layout = engine, engine.layout
+        self._engine, self._reader = engine, engine.reader
         self.num_envs, self.check = num_envs, check
-        self.observation_spec = self._layout.observation.spec
-        self.action_spec = self._layout.action.spec
-        self.info_keys, self._keywords = self._layout.info_keys, self._layout.keywords
-        if self._layout.scales_observations:
+        self.observation_spec = self._reader.observation.spec
+        self.action_spec = self._reader.action.spec
+        self.info_keys, self._keywords = self._reader.info_keys, self._reader.keywords
+        if self._reader.scales_observations:
             warn_of_scaler()
 
     @functools.cached_property
     def extras_spec(self) -> Mapping[str, Spec]:  # type: ignore[override]
-        if self._layout.mask_in_info is None and not isinstance(self._engine, Workers):
+        if self._reader.mask_in_info is None and not isinstance(self._engine, Workers):
             self._engine.probe()
-        return self._layout.extras_spec()
+        return self._reader.extras_spec()
 
     def render(self, state: Any = None) -> np.ndarray:
         self._check_started()
         return self._engine.render()
 
     def _reset(self, seed: int) -> tuple[Any, Any]:
-        return self._layout.observed(self._engine.reset(seed, self.check))
+        return self._reader.observed(self._engine.reset(seed, self.check))
 
     def _restart(self, rows: np.ndarray) -> tuple[Any, Any]:
-        return self._layout.observed(self._engine.restart(rows, self.check))
+        return self._reader.observed(self._engine.restart(rows, self.check))
 
     def _step(self, actions: list[np.ndarray]) -> tuple[Batch, Any, Any]:
-        outcome, layout = self._engine.step(actions, self.check), self._layout
-        observation, mask = layout.observed(outcome.successor)
+        outcome, reader = self._engine.step(actions, self.check), self._reader
+        observation, mask = reader.observed(outcome.successor)
         next_ = successor(observation, *outcome[:3])
         if mask is not None:
             next_[MASK] = mask
         if outcome.extras:
-            next_ |= layout.extras(outcome.extras)
+            next_ |= reader.extras(outcome.extras)
         if outcome.observation is not outcome.successor:
-            observation, mask = layout.observed(outcome.observation)
+            observation, mask = reader.observed(outcome.observation)
         return next_, observation, mask
 
     def _close(self) -> None:

@@ -19,7 +19,7 @@ from jrl import collectors, envs
 from jrl.specs import Box
 from tests.envs import test_contract as contract
 from tests.envs import toys
-from tests.envs.sources import N
+from tests.envs.adapted import N
 
 KEY = jax.random.key(0)
 

@@ -7,7 +7,7 @@ import pytest
 from jrl import collectors, envs
 from jrl.specs import Box
 from tests.envs import toys
-from tests.envs.sources import host_counter, jax_counter, stopping
+from tests.envs.adapted import host_counter, jax_counter, stopping
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)

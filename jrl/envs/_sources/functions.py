@@ -11,6 +11,7 @@ import numpy as np
 from jrl import specs
 from jrl._common.counts import check_count
 from jrl._common.extras import require
+from jrl._common.masks import MASK, holds_mask, mask_in, mask_spec
 from jrl.envs._env import (
     Adapter,
     Env,
@@ -22,10 +23,9 @@ from jrl.envs._env import (
     check_signals,
     successor,
 )
-from jrl.envs._masks import MASK, holds_mask, mask_in, mask_spec
 from jrl.envs._spares import Spares
 from jrl.envs._team import AGENTS, agents_spec, as_one
-from jrl.envs._transform import reward_spec
+from jrl.envs._transforms.base import reward_spec
 from jrl.specs import Box, Discrete, Spec
 
 

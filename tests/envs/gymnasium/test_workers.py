@@ -13,7 +13,7 @@ import pytest
 
 from jrl import collectors, envs
 from tests.envs import toys
-from tests.envs.sources import stopping
+from tests.envs.adapted import stopping
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)

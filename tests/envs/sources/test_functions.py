@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from jrl import collectors, envs, specs
 from jrl.specs import Box, Discrete
 from tests.envs import toys
-from tests.envs.sources import jax_counter, stopping
+from tests.envs.adapted import jax_counter, stopping
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)

@@ -11,7 +11,7 @@ from jrl._common.counts import check_count
 from jrl._common.extras import require
 from jrl.batch import CRITIC_ONLY
 from jrl.envs._env import TAKEN_NAMES, Env
-from jrl.envs._jax import from_functions, spec_of
+from jrl.envs._sources.functions import from_functions, spec_of
 from jrl.specs import Box
 
 Randomizer = Callable[[Any, jax.Array], tuple[Any, Any]]

@@ -20,8 +20,8 @@ from jrl._common.moments import (
 )
 from jrl.batch import Batch
 from jrl.envs._env import Env, Step
-from jrl.envs._transform import Layer, RewardTransform, Transform, layers
-from jrl.envs._transforms import FrameStack
+from jrl.envs._transforms.base import Layer, RewardTransform, Transform, layers
+from jrl.envs._transforms.basic import FrameStack
 from jrl.specs import Box
 
 

@@ -7,7 +7,7 @@ import gymnasium
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import ClipReward
 
-from jrl.envs._wrappers import built_by, wrappers_of
+from jrl.envs._gymnasium.wrappers import built_by, wrappers_of
 
 
 def is_ale(env: VectorEnv) -> bool:

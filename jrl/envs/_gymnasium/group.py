@@ -7,9 +7,9 @@ import gymnasium
 import numpy as np
 
 from jrl.envs._env import as_frame, check_signals
+from jrl.envs._gymnasium.reader import Outcome, Reader, Recording
+from jrl.envs._gymnasium.wrappers import RawRewards
 from jrl.envs._host import replace_rows
-from jrl.envs._layout import Layout, Outcome, Recording
-from jrl.envs._wrappers import RawRewards
 
 
 class Group:
@@ -19,48 +19,48 @@ class Group:
         self,
         make: Callable[[], gymnasium.Env],
         size: int,
-        layout: Layout | Recording,
+        reader: Reader | Recording,
         close: Callable[[], None] | None = None,
     ) -> None:
         self._close = close
         self.envs = [make() for _ in range(size)]
-        self.layout = layout if isinstance(layout, Layout) else Layout.of(self.envs[0], layout)
+        self.reader = reader if isinstance(reader, Reader) else Reader.of(self.envs[0], reader)
         if len({id(env.unwrapped) for env in self.envs}) < size:
             raise ValueError("the factory returned the same env twice; it must build a new one")
         for env in self.envs:
-            if (spaces := (env.observation_space, env.action_space)) != self.layout.spaces:
-                raise ValueError(f"the envs' spaces differ: {self.layout.spaces} and {spaces}")
-        self._raw = RawRewards(self.envs) if self.layout.scales_rewards else None
+            if (spaces := (env.observation_space, env.action_space)) != self.reader.spaces:
+                raise ValueError(f"the envs' spaces differ: {self.reader.spaces} and {spaces}")
+        self._raw = RawRewards(self.envs) if self.reader.scales_rewards else None
 
     def reset(self, seed: int, check: bool) -> list[np.ndarray]:
         first = [env.reset(seed=seed + i) for i, env in enumerate(self.envs)]
         return self._observe(first, check)
 
     def probe(self) -> None:
-        """Reset one env, so that the layout learns whether its `info` has masks."""
+        """Reset one env, so that the reader learns whether its `info` has masks."""
         self._observe([self.envs[0].reset(seed=0)], False)
 
     def restart(self, rows: np.ndarray, check: bool) -> list[np.ndarray]:
         return self._observe([self.envs[i].reset() for i in rows.nonzero()[0]], check)
 
     def step(self, actions: list[np.ndarray], check: bool) -> Outcome:
-        layout = self.layout
+        reader = self.reader
         if self._raw:
             self._raw.clear()
-        each = zip(self.envs, layout.action.unstack(actions), strict=False)
+        each = zip(self.envs, reader.action.unstack(actions), strict=False)
         results = [env.step(action) for env, action in each]
         observations, rewards, terminations, truncations, infos = zip(*results, strict=True)
-        successor = observation = layout.observation.stack(observations, check)
+        successor = observation = reader.observation.stack(observations, check)
         reward, terminated, truncated = signals(
-            rewards, terminations, truncations, layout.reward_dtype, check
+            rewards, terminations, truncations, reader.reward_dtype, check
         )
         extras = []
-        if layout.reads_info(infos[0]):
+        if reader.reads_info(infos[0]):
             done = terminated | truncated
-            successor += layout.read_masks(infos, done)
-            extras = layout.read_extras(infos, done, check)
+            successor += reader.read_masks(infos, done)
+            extras = reader.read_extras(infos, done, check)
         if self._raw:
-            extras.append(self._raw.read(layout.reward_dtype))
+            extras.append(self._raw.read(reader.reward_dtype))
         if any(terminations) or any(truncations):
             done = terminated | truncated
             observation = replace_rows(successor, done, self.restart(done, check))
@@ -75,7 +75,7 @@ class Group:
 
     def _observe(self, results: list[tuple[Any, Any]], check: bool) -> list[np.ndarray]:
         observations, infos = zip(*results, strict=True)
-        return self.layout.observation.stack(observations, check) + self.layout.first_masks(infos)
+        return self.reader.observation.stack(observations, check) + self.reader.first_masks(infos)
 
 
 def first_frame(env: Any, pick: Callable[[Any], Any]) -> np.ndarray:

@@ -8,11 +8,11 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from jrl._common.masks import MASK
 from jrl.envs._env import Env, check_info_keys
-from jrl.envs._gymnasium import from_gymnasium
-from jrl.envs._info import as_number
-from jrl.envs._masks import MASK
-from jrl.envs._spaces import Codec
+from jrl.envs._gymnasium.info import as_number
+from jrl.envs._gymnasium.spaces import Codec
+from jrl.envs._sources.gymnasium import from_gymnasium
 from jrl.specs import Box
 
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from gymnasium import Space
 
+from jrl._common.masks import MASK, as_mask, count_choices, holds_mask, locate, mask_in, mask_spec
 from jrl.batch import Batch
-from jrl.envs._info import Numbers, read_masks
-from jrl.envs._masks import MASK, as_mask, count_choices, holds_mask, locate, mask_in, mask_spec
-from jrl.envs._spaces import Codec
-from jrl.envs._transform import reward_spec
-from jrl.envs._wrappers import refuse_envpool, scales_observations, scales_rewards
+from jrl.envs._gymnasium.info import Numbers, read_masks
+from jrl.envs._gymnasium.spaces import Codec
+from jrl.envs._gymnasium.wrappers import refuse_envpool, scales_observations, scales_rewards
+from jrl.envs._transforms.base import reward_spec
 from jrl.specs import Box, Discrete, Spec
 
 Infos = Sequence[Mapping[str, Any]]
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     observation: list[np.ndarray]
 
 
-class Layout:
+class Reader:
     """The spaces that every copy of an env must share, with their codecs.
 
     Attributes:
@@ -77,7 +77,7 @@ class Layout:
         self._has_extras = bool(self._declared.leaves or self.info_keys)
 
     @classmethod
-    def of(cls, env: gymnasium.Env, recording: Recording) -> "Layout":
+    def of(cls, env: gymnasium.Env, recording: Recording) -> "Reader":
         """Describe what a factory has built."""
         refuse_envpool(env)
         if not isinstance(env, gymnasium.Env):

@@ -16,7 +16,7 @@ from jrl import collectors, envs, specs
 from jrl.specs import Box, Discrete
 from tests.envs import test_contract as contract
 from tests.envs import toys
-from tests.envs.sources import N
+from tests.envs.adapted import N
 
 KEY = jax.random.key(0)
 

@@ -1,0 +1,1 @@
+"""Stepping copies of a Gymnasium env, for every source that has Gymnasium's interface."""

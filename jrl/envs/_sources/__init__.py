@@ -1,0 +1,1 @@
+"""One file for each source of envs. Each has a `from_...` function that returns an `Env`."""

@@ -1,0 +1,1 @@
+"""Envs around an env."""
