@@ -1,5 +1,6 @@
 """Running sums, means and variances that stay right in float32, in NumPy or JAX."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +37,15 @@ class RunningMoments(NamedTuple):
     mean_error: Any
     variance_error: Any
     count_error: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Normalizer:
+    """Fixed statistics, as a policy holds them: `Moments` or None for each leaf it observes."""
+
+    moments: tuple[Moments | None, ...]
+    clip: float = dataclasses.field(metadata={"static": True})
 
 
 def prior(shape: Shape, xp: Any) -> RunningMoments:

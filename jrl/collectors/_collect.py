@@ -16,6 +16,7 @@ from jrl.collectors._host_loop import collect_on_host
 from jrl.collectors._policy import Policy, act, flatten
 from jrl.collectors._state import State, start, step_keys
 from jrl.envs import Env
+from jrl.envs.adapters import fitted_to
 
 
 def collect(env: Env, policy: Policy | None, state: State, steps: int) -> tuple[State, Batch]:
@@ -61,6 +62,7 @@ def rollout(env: Env, policy: Policy | None, key: jax.Array, steps: int) -> Batc
         >>> rollout(env, lean, jax.random.key(0), 16)["action"].shape
         (16, 4)
     """
+    env = fitted_to(env, policy)
     return collect(env, policy, start(env, key), steps)[1]
 
 

@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 import jax
 
 from jrl import specs
-from jrl._common.acting import call, has_extras, is_frozen, takes_carry
+from jrl._common.acting import call, has_extras, takes_carry
 from jrl._common.flat import NUMBERS, Flat
 from jrl.batch import Batch, key_name
 from jrl.envs import Env
-from jrl.envs.adapters import normalizes
+from jrl.envs.adapters import check_policy
 
 Policy: TypeAlias = Callable[..., Any]
 
@@ -66,11 +66,7 @@ def flatten(policy: Policy | None, env: Env) -> Flat:
         return Flat.of(RandomPolicy(Flat.of(env.action_spec), env.num_envs))
     if not callable(policy):
         raise TypeError(f"a policy is a callable (observation, key) -> action; got {policy!r}")
-    if normalizes(env) and is_frozen(policy):
-        raise ValueError(
-            "both the env and the frozen policy normalise observations. "
-            "Run the policy on jrl.envs.for_evaluation(env, policy)."
-        )
+    check_policy(env, policy)
     return Flat.of(policy)
 
 

@@ -46,7 +46,7 @@ def _settings(transform: Transform) -> dict[str, Any]:
     def number(value: Any) -> Any:
         return value.tolist() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
 
-    names = [field.name for field in dataclasses.fields(transform) if field.name != "env"]
+    names = [field.name for field in dataclasses.fields(transform)[1:] if field.repr]
     return {type(transform).__name__: {name: number(getattr(transform, name)) for name in names}}
 
 

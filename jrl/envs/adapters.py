@@ -7,9 +7,10 @@ from jrl.envs._returns import OpenEpisodes, count_step
 from jrl.envs._step_mdp import Key
 from jrl.envs._team import agents_spec
 from jrl.envs._transforms.base import layers, raw_reward, restart, retake, reward_spec
-from jrl.envs._transforms.normalize import normalizes
+from jrl.envs._transforms.normalize import AdoptedNormalizer, check_policy, fitted_to, normalizes
 
 __all__ = [
+    "AdoptedNormalizer",
     "HostEnv",
     "Key",
     "OpenEpisodes",
@@ -19,8 +20,10 @@ __all__ = [
     "as_mask",
     "cast",
     "check_info_keys",
+    "check_policy",
     "check_signals",
     "count_step",
+    "fitted_to",
     "layers",
     "mask_in",
     "mask_spec",

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from jrl._common import moments as _moments
-from jrl._common.acting import FrozenPolicy
+from jrl._common.acting import CompletePolicy
 from jrl._common.fixed import as_leaves
 from jrl._common.ranges import FRACTION, NON_NEGATIVE
 from jrl.agents import policies
@@ -158,7 +158,7 @@ class Agent(Settings, abc.ABC):
         if state.normalizer is None:
             return policy
         moments = tuple(m and _moments.Moments(*m[:3]) for m in state.normalizer)
-        return FrozenPolicy(policy, moments, _OBSERVATION_CLIP)
+        return CompletePolicy.of(policy, _moments.Normalizer(moments, _OBSERVATION_CLIP))
 
     @abc.abstractmethod
     def update(

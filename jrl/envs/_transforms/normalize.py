@@ -1,17 +1,18 @@
 """Running normalisation while collecting, and its frozen form inside a policy."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jrl._common.acting import FrozenPolicy, is_frozen
+from jrl._common.acting import CompletePolicy, complete_part
 from jrl._common.moments import (
     EPSILON,
     Moments,
+    Normalizer,
     include,
     prior,
     priors,
@@ -22,7 +23,7 @@ from jrl.batch import Batch
 from jrl.envs._env import Env, Step
 from jrl.envs._transforms.base import Layer, RewardTransform, Transform, layers
 from jrl.envs._transforms.basic import FrameStack
-from jrl.specs import Box
+from jrl.specs import Box, Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class NormalizeObservation(Transform):
     """
 
     clip: float = 10.0
-    _deferred: ClassVar[bool] = False
+    _deferred: bool = dataclasses.field(default=False, repr=False, kw_only=True)
 
     def _changed_specs(self) -> dict[str, Any]:
         spec = self.env.observation_spec
@@ -72,6 +73,45 @@ class NormalizeObservation(Transform):
 
 
 @dataclasses.dataclass(frozen=True)
+class AdoptedNormalizer(NormalizeObservation):
+    """Does the work of a Gymnasium wrapper or a TorchRL transform, which an adapter has bypassed.
+
+    The statistics are then part of the env's state, from where they reach checkpoints and the
+    policy. The fields have an entry for each leaf of the observation.
+
+    Attributes:
+        _first: The statistics to begin with, or None for a leaf that is left as it is.
+        _running: Whether they go on to follow the data.
+    """
+
+    _first: tuple[Moments | None, ...] = dataclasses.field(default=(), repr=False, compare=False)
+    _running: tuple[bool, ...] = dataclasses.field(default=(), repr=False)
+
+    def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
+        def resumed(first: Moments, leaf: Box) -> Any:
+            empty = prior(leaf.shape, np)
+            values = (np.full_like(old, new) for old, new in zip(empty, first, strict=False))
+            return empty._make((*values, *empty[3:]))
+
+        if earlier is None:
+            pairs = zip(self._first, jax.tree.leaves(self.env.observation_spec), strict=True)
+            earlier = tuple(first and resumed(first, leaf) for first, leaf in pairs)
+        return super()._start(observation, earlier)
+
+    def _changed_specs(self) -> dict[str, Any]:
+        def scaled(first: Moments | None, leaf: Box) -> Spec:
+            return Box(leaf.shape, leaf.dtype, -self.clip, self.clip) if first else leaf
+
+        leaves, structure = jax.tree.flatten(self.env.observation_spec)
+        spec = jax.tree.unflatten(structure, map(scaled, self._first, leaves))
+        return {} if self._deferred else {"observation_spec": spec}
+
+    def _learn(self, own: Any, observation: Any) -> Any:
+        each = zip(own, jax.tree.leaves(observation), self._running, strict=True)
+        return tuple(include(m, x) if running else m for m, x, running in each)
+
+
+@dataclasses.dataclass(frozen=True)
 class NormalizeReward(RewardTransform):
     """Scale rewards by the running deviation of the discounted return (Engstrom et al., 2020).
 
@@ -82,7 +122,7 @@ class NormalizeReward(RewardTransform):
 
     gamma: float = 0.99
     clip: float = 10.0
-    _deferred: ClassVar[bool] = False
+    _deferred: bool = dataclasses.field(default=False, repr=False, kw_only=True)
 
     def _changed_specs(self) -> dict[str, Any]:
         _check_clip(self.clip)
@@ -104,14 +144,6 @@ class NormalizeReward(RewardTransform):
         return own, self._with_reward(next_, reward), observation
 
 
-class _WatchObservation(NormalizeObservation):
-    _deferred = True
-
-
-class _WatchReward(NormalizeReward):
-    _deferred = True
-
-
 def _scale_reward(reward: Any, variance: Any, clip: Any, xp: Any) -> Any:
     return (reward / xp.sqrt(variance + EPSILON)).clip(-clip, clip)
 
@@ -128,23 +160,15 @@ def defer_normalization(env: Env) -> Env:
     the moment. A normaliser stays as it is if a second one, or for rewards `ClipReward`, is applied
     to its result.
     """
-    found = list(layers(env))
-    observers = [layer for layer in found if isinstance(layer, NormalizeObservation)]
-    rewarders = [layer for layer in found if isinstance(layer, RewardTransform)]
-    watchers: dict[int, type[Transform]] = {}
-    if len(observers) == 1:
-        watchers[id(observers[0])] = _WatchObservation
-    if rewarders and isinstance(rewarders[0], NormalizeReward):
-        watchers[id(rewarders[0])] = _WatchReward
-
-    def rebuilt(env: Env) -> Env:
-        if not any(id(layer) in watchers for layer in layers(env)):
-            return env
-        env = _own_transform(env)
-        settings = {f.name: getattr(env, f.name) for f in dataclasses.fields(env)}
-        return watchers.get(id(env), type(env))(**settings | {"env": rebuilt(env.env)})
-
-    return rebuilt(env)
+    observers = [layer for layer in layers(env) if isinstance(layer, NormalizeObservation)]
+    rewarders = [layer for layer in layers(env) if isinstance(layer, RewardTransform)]
+    chosen: list[Env] = [x for x in rewarders[:1] if isinstance(x, NormalizeReward)]
+    chosen += observers if len(observers) == 1 else []
+    return _rebuilt(
+        env,
+        lambda layer: any(layer is other for other in chosen),
+        lambda layer: dataclasses.replace(layer, _deferred=True),
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -168,8 +192,8 @@ class Scaler:
     def of(cls, env: Env, state: Any) -> Self:
         """Read the statistics from the env's state, or a collector's."""
         observation, variance, clips = None, None, [0.0, 0.0]
-        for layer, own in _normalizers(env, state, _WatchObservation | _WatchReward):
-            if isinstance(layer, _WatchObservation):
+        for layer, own in _normalizers(env, state, _is_deferred):
+            if isinstance(layer, NormalizeObservation):
                 observation, clips[0] = own, layer.clip
             else:
                 variance, clips[1] = own[1].variance, layer.clip
@@ -179,7 +203,7 @@ class Scaler:
         """Let a policy for scaled observations act on raw ones."""
         if self._observation is None:
             return policy
-        return FrozenPolicy(_as_pytree(policy), self._observation, self._clips[0])
+        return CompletePolicy.of(policy, Normalizer(self._observation, self._clips[0]))
 
     def scale(self, batch: Batch) -> Batch:
         """Scale a batch's observations and rewards. A sum of n rewards has n times the limit."""
@@ -221,29 +245,26 @@ def freeze(env: Env, state: Any, policy: Any) -> Any:
         state: The env's state, or a collector's.
         policy: A policy that takes the env's observations.
     """
-    for layer, moments in _normalizers(env, state, NormalizeObservation):
-        policy = FrozenPolicy(_as_pytree(policy), jax.tree.map(jnp.array, moments), layer.clip)
+    for layer, moments in _normalizers(env, state, _scales_observations):
+        normalizer = Normalizer(jax.tree.map(jnp.array, moments), layer.clip)
+        policy = CompletePolicy.of(policy, normalizer, takes_raw=True)
     return policy
 
 
-def _normalizers(env: Env, state: Any, kind: Any) -> Iterator[tuple[Any, Any]]:
+def _normalizers(env: Env, state: Any, wanted: Callable[[Env], bool]) -> Iterator[tuple[Any, Any]]:
     """The transforms of a kind with their statistics, outermost first."""
     frame_axes = 0
-    while any(isinstance(layer, kind) for layer in layers(env)):
+    while any(map(wanted, layers(env))):
         env, state = _own_transform(env), state if isinstance(state, Layer) else state.env
         own = state.own
         if isinstance(env, NormalizeObservation):
             # Frames stacked outside the normaliser share its statistics.
             index = (..., *[None] * frame_axes)
             own = tuple(m and Moments(m.mean[index], m.variance[index], m.count) for m in own)
-        if isinstance(env, kind):
+        if wanted(env):
             yield env, own
         frame_axes += isinstance(env, FrameStack)
         env, state = env.env, state.inner
-
-
-def _as_pytree(policy: Any) -> Any:
-    return jax.tree_util.Partial(policy) if jax.tree_util.all_leaves([policy]) else policy
 
 
 def for_evaluation(env: Env, policy: Any) -> Env:
@@ -253,23 +274,68 @@ def for_evaluation(env: Env, policy: Any) -> Env:
     normalisation go, so that returns are the env's own. Other transforms stay.
 
     Raises:
-        ValueError: The env normalises observations, and `policy` has not been through `freeze`.
+        ValueError: The env has `NormalizeObservation`, and `policy` has not been through `freeze`.
     """
-    if policy is not None and normalizes(env) and not is_frozen(policy):
+    if policy is None or _brings_statistics(policy, env):
+        env = _rebuilt(env, _scales_observations, lambda layer: layer.env)
+    elif normalizes(env):
         raise ValueError(
             "the env normalises observations, but the policy holds no statistics. "
             "Pass jrl.envs.freeze(env, state, policy), or the env without NormalizeObservation."
         )
-    return _stripped(env)
+    return _rebuilt(env, lambda layer: isinstance(layer, RewardTransform), lambda layer: layer.env)
 
 
-def _stripped(env: Env) -> Env:
-    unwanted = NormalizeObservation | RewardTransform
-    if not any(isinstance(layer, unwanted) for layer in layers(env)):
+def fitted_to(env: Env, policy: Any) -> Env:
+    """Leave out the normaliser of a Gymnasium wrapper or TorchRL transform if the policy has it."""
+    return _rebuilt(
+        env,
+        lambda layer: isinstance(layer, AdoptedNormalizer) and _brings_statistics(policy, env),
+        lambda layer: layer.env,
+    )
+
+
+def check_policy(env: Env, policy: Any) -> None:
+    """Raise if a policy would act wrongly in an env: it has other specs, or both normalise."""
+    if isinstance(policy, CompletePolicy):
+        policy.check_env(env.observation_spec, env.action_spec)
+    scales = any(_scales_observations(x) and not _is_deferred(x) for x in layers(env))
+    if scales and _brings_statistics(policy, env):
+        raise ValueError(
+            "both the env and the frozen policy normalise observations. "
+            "Run the policy on jrl.envs.for_evaluation(env, policy)."
+        )
+
+
+def normalizes(env: Env) -> bool:
+    """Whether the user has put `NormalizeObservation` around the env, and it is not deferred."""
+    return any(
+        _scales_observations(x) and not (_is_deferred(x) or isinstance(x, AdoptedNormalizer))
+        for x in layers(env)
+    )
+
+
+def _brings_statistics(policy: Any, env: Env) -> bool:
+    """An agent's own normaliser stands for jrl's transform, but may follow another library's."""
+    part = complete_part(policy)
+    return part is not None and (part.takes_raw or (bool(part.normalizers) and normalizes(env)))
+
+
+def _scales_observations(layer: Env) -> bool:
+    return isinstance(layer, NormalizeObservation)
+
+
+def _is_deferred(layer: Env) -> bool:
+    return getattr(layer, "_deferred", False)
+
+
+def _rebuilt(env: Env, wanted: Callable[[Env], bool], change: Callable[[Any], Env]) -> Env:
+    """The same stack of transforms, in which `change` has replaced those that are `wanted`."""
+    if not any(map(wanted, layers(env))):
         return env
-    env = _own_transform(env)
-    inner = _stripped(env.env)
-    return inner if isinstance(env, unwanted) else dataclasses.replace(env, env=inner)
+    layer = _own_transform(env)
+    copy = dataclasses.replace(layer, env=_rebuilt(layer.env, wanted, change))
+    return change(copy) if wanted(layer) else copy
 
 
 def _own_transform(env: Env) -> Transform:
@@ -279,8 +345,3 @@ def _own_transform(env: Env) -> Transform:
             f"{type(env).__name__}. Wrap the env in it first, and in those transforms afterwards."
         )
     return env
-
-
-def normalizes(env: Env) -> bool:
-    """Whether the env scales observations by running statistics."""
-    return any(isinstance(x, NormalizeObservation) and not x._deferred for x in layers(env))

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl import agents
-from jrl._common.acting import FrozenPolicy
+from jrl._common.acting import CompletePolicy
 from jrl._common.files import publish
 from jrl._common.flat import Flat
-from jrl._common.moments import Moments
+from jrl._common.moments import Moments, Normalizer
 from jrl.collectors import Policy
-from jrl.training._policy import CompletePolicy
 from jrl.training._store import changed_defaults, fingerprints, format_1
 from jrl.training._store.arrays import bits_of, is_key, named_leaves
 from jrl.training._store.as_json import CUSTOM, spec_from_json
@@ -30,7 +29,9 @@ _TRAINING_ONLY = ("optimizer", "frames")
 
 def save_policy(path: Path, policy: Any, record: dict[str, Any]) -> None:
     """Save a `CompletePolicy`. `record` is its run's."""
-    arrays: dict[str, Any] = {name: _as_numpy(leaf) for name, leaf in named_leaves(policy).items()}
+    arrays: dict[str, Any] = {
+        k: _as_numpy(x) for k, x in _by_stored_name(policy, "policy.").items()
+    }
     header = {
         "format_version": FORMAT_VERSION,
         "began_in_format": record["began_in_format"],
@@ -38,12 +39,13 @@ def save_policy(path: Path, policy: Any, record: dict[str, Any]) -> None:
         "kept_settings": record["kept_settings"],
         "defaults_revision": record["defaults_revision"],
         "networks": record["fingerprints"]["networks"],
-        "reads_mask": policy.reads_mask,
-        "normalizers": [],
+        "reads_mask": policy.masked,
+        "takes_raw": policy.takes_raw,
+        "normalizers": [
+            {"clip": layer.clip, "shapes": [m and m.mean.shape for m in layer.moments]}
+            for layer in policy.normalizers
+        ],
     }
-    while isinstance(policy := policy.policy, FrozenPolicy):
-        shapes = [None if moments is None else moments.mean.shape for moments in policy.moments]
-        header["normalizers"].append({"clip": policy.clip, "shapes": shapes})
     with publish(path) as draft, draft.open("wb") as file:
         np.savez(file, header=json.dumps(header), **arrays)
 
@@ -86,7 +88,7 @@ def load_policy(
     builder = agent or _agent_of(header["settings"], path)
     builder = changed_defaults.as_it_began(builder, changed_defaults.kept_by(header, builder))
     skeleton, nets = _skeleton(builder, header, specs)
-    expected = named_leaves(skeleton)
+    expected = _by_stored_name(skeleton, "policy." if version > 1 else "")
     for name in sorted(arrays.keys() | expected.keys()):
         stored, needed = (tree[name].shape if name in tree else None for tree in (arrays, expected))
         if stored != needed and not (name in expected and is_key(expected[name])):
@@ -123,20 +125,34 @@ def _agent_of(settings: dict[str, Any], path: Path) -> agents.Agent:
 def _skeleton(agent: agents.Agent, header: dict[str, Any], specs: list[Any]) -> tuple[Policy, Any]:
     """The structure and shapes of the policy, and of all the networks."""
 
+    def normalizer(stored: dict[str, Any]) -> Normalizer:
+        shapes = [None if shape is None else (shape, shape, ()) for shape in stored["shapes"]]
+        return Normalizer(tuple(x and Moments(*map(jnp.zeros, x)) for x in shapes), stored["clip"])
+
     def build() -> tuple[Policy, Any]:
         state = agent.init(jax.random.key(0), *specs)
         policy = agent.policy(state.replace(normalizer=None))  # The header lists them all.
-        for layer in reversed(header["normalizers"]):
-            moments = [
-                None if shape is None else Moments(*map(jnp.zeros, (shape, shape, ())))
-                for shape in layer["shapes"]
-            ]
-            policy = FrozenPolicy(policy, tuple(moments), layer["clip"])
+        policy = CompletePolicy.of(policy, *map(normalizer, header["normalizers"]))
         if header["format_version"] > 1:
-            policy = CompletePolicy(policy, Flat.of(tuple(specs)), header["reads_mask"])
+            policy = CompletePolicy.of(
+                policy,
+                specs=Flat.of(tuple(specs)),
+                masked=header["reads_mask"],
+                trained_on="env" if "num_envs" in header["settings"] else "data",
+                takes_raw=header.get("takes_raw", False),
+            )
         return policy, state.nets
 
     return jax.eval_shape(build)
+
+
+def _by_stored_name(policy: Any, prefix: str) -> dict[str, Any]:
+    """Its leaves in their order. In a file, each normaliser holds the rest as its `policy`."""
+    moments = {}
+    for normalizer in policy.normalizers:
+        moments |= named_leaves(normalizer.moments, f"{prefix}moments")
+        prefix += "policy."
+    return named_leaves(policy.policy, prefix.rstrip(".")) | moments
 
 
 def _as_numpy(leaf: jax.Array) -> np.ndarray:

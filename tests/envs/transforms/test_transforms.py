@@ -147,9 +147,9 @@ def test_without_a_normaliser_freezing_changes_nothing(env):
 def test_statistics_outlive_a_restart(env):
     training = trained(env)
     state, _ = collectors.collect(training, watching, collectors.start(training, KEY), 6)
-    before = envs.freeze(training, state, watching).moments[0]
+    before = envs.freeze(training, state, watching).normalizers[0].moments[0]
     state = collectors.start(training, KEY, statistics=state)
-    after = envs.freeze(training, state, watching).moments[0]
+    after = envs.freeze(training, state, watching).normalizers[0].moments[0]
     assert (round(float(before.count)), round(float(after.count))) == (14, 16)
     expected = -after.mean[0, 0] / np.sqrt(after.variance[0, 0])
     np.testing.assert_allclose(state.observation[:, 0], expected, rtol=1e-5)
