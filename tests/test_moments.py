@@ -55,3 +55,12 @@ def test_a_metrics_mean_survives_a_long_report():
     empty = Totals.of(["loss"], [])
     totals = jax.lax.fori_loop(0, 20_000_000, lambda i, totals: totals.add(readings, i), empty)
     assert_allclose(totals.means()["loss"], 0.1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_samples_far_from_zero_keep_their_deviation(xp):
+    samples = (1e6 + np.arange(768) % 3).astype("f").reshape(4, -1)
+    moments = _moments.prior((), xp)
+    for chunk in samples:
+        moments = _moments.include(moments, xp.asarray(chunk))
+    assert_allclose(np.sqrt(moments.variance), np.sqrt(2 / 3), rtol=0.01)

@@ -17,8 +17,9 @@ from jrl.batch import Shape
 from jrl.envs.adapters import Key, cast
 from jrl.specs import Box, Discrete
 
+RAW_REWARD = "raw_reward"
 # What StepCounter, RewardSum, InitTracker and TrajCounter add. A policy is not meant to see it.
-_BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count")
+_BOOKKEEPING = ("step_count", "episode_reward", "is_init", "traj_count", RAW_REWARD)
 
 
 class Member(NamedTuple):

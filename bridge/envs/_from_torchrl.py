@@ -1,9 +1,8 @@
 """The way in for TorchRL's envs."""
 
-import warnings
 from collections.abc import Sequence
 
-from torchrl.envs import AutoResetEnv, EnvBase
+from torchrl.envs import EnvBase
 
 from bridge.envs._host import TorchRLEnv
 from bridge.envs._team import TorchRLTeam
@@ -25,8 +24,10 @@ def from_torchrl(
     The batch axes become one, of `num_envs` (1 if there are none). One-hot values become integers,
     and a lazy stack of heterogeneous agents a tuple of dicts. An observation or action with a
     single entry is that entry itself; with more it is a dict. `next["reward"]` sums all the
-    rewards. Everything else that the env returns is in `next`, under its own keys. `RewardScaling`
-    is undone in `next["raw_reward"]`, which episode returns sum.
+    rewards. Everything else that the env returns is in `next`, under its own keys. Where a
+    transform scales or clips rewards, the env's own are in `next["raw_reward"]`, which episode
+    returns sum. jrl takes over the work of `VecNorm` and `ObservationNorm`, so that their
+    statistics end up in the policy.
 
     Args:
         env: The env. Closing the result closes it.
@@ -49,11 +50,5 @@ def from_torchrl(
     """
     if not isinstance(env, EnvBase):
         raise TypeError(f"expected a TorchRL EnvBase; got {env!r}")
-    if isinstance(env, AutoResetEnv) or vars(env).get("_torchrl_native_autoreset"):
-        warnings.warn(
-            "this env resets itself and loses each episode's final observation. TorchRL fills in "
-            "NaN or 0 there, so do not bootstrap from 'next.observation' where it is truncated.",
-            stacklevel=2,
-        )
     kind = TorchRLTeam if team else TorchRLEnv
-    return kind(env, observation_keys, check, check_info_keys(info_keys), masks)
+    return kind(env, observation_keys, check, check_info_keys(info_keys), masks).with_normalizer()

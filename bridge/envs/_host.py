@@ -3,19 +3,24 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv, TransformedEnv
+from torchrl.envs.transforms import AutoResetTransform
 
-from bridge.envs._entries import Entry, Tree, action_entries, entries, split_observed
+from bridge.envs._entries import RAW_REWARD, Entry, Tree, action_entries, entries, split_observed
 from bridge.envs._masks import MASK, EntryMasks, SpecMasks
-from bridge.envs._transforms import transform_stacks, undo_scaling, warn_of_scalers
+from bridge.envs._transforms import Scaling, transforms_of, unscaled
+from jrl._common.moments import Moments
 from jrl.batch import Batch
+from jrl.envs import Env
 from jrl.envs.adapters import (
+    AdoptedNormalizer,
     HostEnv,
     Key,
     as_frame,
@@ -28,6 +33,10 @@ from jrl.envs.adapters import (
 from jrl.specs import Box, Discrete, Spec
 
 _FLAGS = ("done", "terminated", "truncated")
+_LOST_OBSERVATION = (
+    "an episode timed out, but the env resets itself and has lost the final observation, which "
+    "learning bootstraps from. Build the env without auto-reset, or use jrl.envs.from_gymnasium."
+)
 
 
 class TorchRLEnv(HostEnv):
@@ -39,9 +48,19 @@ class TorchRLEnv(HostEnv):
         info_keys: tuple[str, ...],
         masks: bool,
     ) -> None:
-        self._env, self._batch, self.check = env, tuple(env.batch_size), check
+        self._batch, self.check = tuple(env.batch_size), check
         self.num_envs, ndim = math.prod(self._batch), len(self._batch)
+        (self._id, self._keywords), stack = _identity(env), transforms_of(env)
         outputs = entries(env.full_observation_spec, ndim)
+        seen = [entry.key for entry in split_observed(outputs, keys)[0]]
+        self._env, self._scalings = unscaled(env, stack, seen)
+        if self._env is not env:
+            env, outputs = self._env, entries(self._env.full_observation_spec, ndim)
+        self._raw_rewards = [entry for entry in outputs if entry.key[-1] == RAW_REWARD]
+        outputs = [entry for entry in outputs if entry not in self._raw_rewards]
+        self._resets_itself = vars(env).get("_torchrl_native_autoreset") or any(
+            isinstance(transform, AutoResetTransform) for transform in stack
+        )
         self.info_keys, self._info = info_keys, [_number(outputs, key) for key in info_keys]
         observed, others = split_observed(outputs, keys)
         others = [entry for entry in others if entry not in self._info]
@@ -64,14 +83,11 @@ class TorchRLEnv(HostEnv):
         self._extras = Tree([_squeezed(entry) for entry in others], unwrap=False)
         self.observation_spec, self.action_spec = self._observation.spec, self._action.spec
         self._reward_dtype = reward_spec().dtype
-        self._keywords, stacks = _keywords(env), transform_stacks(env)
-        warn_of_scalers(stacks, observed)
-        self._unscaling = undo_scaling(stacks, self._rewards)
         self._masks: EntryMasks | SpecMasks | None = None
         self._unmasked: SpecMasks | None = None  # Specs that had no mask after the first reset.
         self._masks_unknown = False
         if masks and jax.tree.leaves(mask_spec(self.action_spec)):
-            self._masks = EntryMasks(outputs, self._action, stacks[0])
+            self._masks = EntryMasks(outputs, self._action, stack)
             if not self._masks.found:
                 self._masks, self._masks_unknown = SpecMasks(env, self._action), True
 
@@ -80,8 +96,41 @@ class TorchRLEnv(HostEnv):
         if self._masks_unknown:
             self._reset(0)
         spec = self._renamed(self._extras.spec) | dict.fromkeys(self.info_keys, reward_spec())
-        spec |= {"raw_reward": reward_spec()} if self._unscaling else {}
+        spec |= {RAW_REWARD: reward_spec()} if self._raw_rewards else {}
         return spec | {MASK: mask_spec(self.action_spec)} if self._masks else spec
+
+    def with_normalizer(self) -> Env:
+        """This env, inside jrl's stand-in for the normalisers that were taken out of it."""
+        found = [
+            self._scalings.get(entry.key) if entry.spec.dtype.kind == "f" else None
+            for entry in self._observation.entries
+        ]
+        clips = {scaling.clip for scaling in found if scaling}
+        if not clips:
+            return self
+        if len(clips) > 1:
+            raise ValueError(f"the normalised entries are clipped to {clips}; expected one limit")
+
+        def by_leaf(pick: Callable[[Scaling], Any]) -> list[np.ndarray]:
+            values = [
+                np.broadcast_to(pick(x) if x else np.nan, (*self._batch, *entry.spec.shape))
+                for x, entry in zip(found, self._observation.entries, strict=True)
+            ]
+            rows = [value[(0,) * len(self._batch)][None] for value in values]
+            return [leaf[0] for leaf in jax.tree.leaves(self._arranged(rows))]
+
+        means, variances = by_leaf(lambda x: x.moments.mean), by_leaf(lambda x: x.moments.variance)
+        running = [bool((flags == 1).all()) for flags in by_leaf(lambda x: x.running)]
+        first = [
+            None if np.isnan(mean).all() else Moments(mean, variance, 0)
+            for mean, variance in zip(means, variances, strict=True)
+        ]
+        return AdoptedNormalizer(self, clips.pop(), tuple(first), tuple(running))
+
+    def cut_short(self, truncate: Any) -> Any:
+        if self._resets_itself and np.any(truncate):
+            raise ValueError(_LOST_OBSERVATION)
+        return super().cut_short(truncate)
 
     def render(self, state: Any = None) -> np.ndarray:
         self._check_started()
@@ -151,7 +200,12 @@ class TorchRLEnv(HostEnv):
 
     def _observe(self, td: Any) -> tuple[Any, Any]:
         mask = None if self._masks is None else self._masks.read(td, self._batch)
-        return self._observation.read(td, self._batch, self.check), mask
+        leaves = [entry.read(td, self._batch, self.check) for entry in self._observation.entries]
+        return self._arranged(leaves), mask
+
+    def _arranged(self, leaves: list[np.ndarray]) -> Any:
+        """Nest the values of the observed entries as `observation_spec` is."""
+        return jax.tree.unflatten(self._observation.structure, leaves)
 
     def _successor(self, td: Any) -> Batch:
         size = self.num_envs
@@ -159,10 +213,7 @@ class TorchRLEnv(HostEnv):
             raise ValueError(
                 "the env returns a 'reward' that it does not declare: set its reward_spec"
             )
-        parts = [e.read(td, self._batch, self.check).reshape(size, -1) for e in self._rewards]
-        reward = np.zeros(size, self._reward_dtype)
-        for part in parts:
-            reward += part.sum(1)
+        reward = self._sum(td, self._rewards, self.check)
         flags = {name: np.zeros(size, bool) for name in _FLAGS}
         for entry in self._flags:
             flag = entry.read(td, self._batch, self.check).reshape(size, -1)
@@ -172,17 +223,25 @@ class TorchRLEnv(HostEnv):
         if self.check:
             check_signals(reward, terminated, truncated)
         observation, mask = self._observe(td)
+        if np.count_nonzero(timed_out := truncated & ~terminated):
+            filled = (np.isnan(x[timed_out]).all() for x in jax.tree.leaves(observation) if x.size)
+            if self._resets_itself or any(filled):
+                raise ValueError(_LOST_OBSERVATION)
         next_ = successor(observation, reward, terminated, truncated)
         next_ |= self._renamed(self._extras.read(td, self._batch, self.check))
         for entry in self._info:
             next_[entry.name] = (
                 entry.read(td, self._batch, False).astype(reward.dtype).reshape(size)
             )
-        if self._unscaling:
-            pairs = zip(parts, self._unscaling, strict=True)
-            raw = [(part.astype(float) * way.scale + way.offset).sum(1) for part, way in pairs]
-            next_["raw_reward"] = np.sum(raw, 0).astype(reward.dtype)
+        if self._raw_rewards:
+            next_[RAW_REWARD] = self._sum(td, self._raw_rewards, False)
         return next_ if mask is None else next_ | {MASK: mask}
+
+    def _sum(self, td: Any, rewards: list[Entry], check: bool) -> np.ndarray:
+        total = np.zeros(self.num_envs, self._reward_dtype)
+        for entry in rewards:
+            total += entry.read(td, self._batch, check).reshape(self.num_envs, -1).sum(1)
+        return total
 
     def _renamed(self, extras: dict[str, Any]) -> dict[str, Any]:
         """Give new names to the entries whose own mean something else in `next`."""
@@ -197,12 +256,18 @@ def innermost(env: Any) -> Any:
     return env
 
 
-def _keywords(env: Any) -> dict[str, Any]:
-    """What a wrapper such as `GymEnv`, or the factory of a batch's first env, was given."""
+def _identity(env: Any) -> tuple[str, dict[str, Any]]:
+    """The env's name, and what a wrapper such as `GymEnv`, or a batch's factory, was given."""
     env = innermost(env)
     if isinstance(env, SerialEnv | ParallelEnv):
-        return dict(env.create_env_kwargs[0])
-    return dict(vars(env).get("_constructor_kwargs", {}))
+        described = env.meta_data[0] if isinstance(env.meta_data, list) else env.meta_data
+        # It reads like "TransformedEnv(env=GymEnv(env=CartPole-v1, batch_size=...".
+        names = re.findall(r"env=([\w/:.-]+)", described.env_str)
+        return (names or re.findall(r"\w+", described.env_str)[:1])[-1], dict(
+            env.create_env_kwargs[0]
+        )
+    keywords = dict(vars(env).get("_constructor_kwargs", {}))
+    return str(keywords.get("env_name", type(env).__name__)), keywords
 
 
 def _number(outputs: list[Entry], key: str) -> Entry:

@@ -16,11 +16,13 @@ from torchrl.envs import EnvBase, TensorDictPrimer
 
 from bridge.data._conversion import to_jax, to_torch
 from bridge.envs._entries import Entry, Tree, entries, split_observed
+from bridge.envs._host import innermost
 from bridge.envs._masks import EntryMasks
-from bridge.envs._transforms import transform_stacks
+from bridge.envs._transforms import scalings_of, transforms_of
 from jrl import specs
-from jrl._common.acting import takes_carry
+from jrl._common.acting import CompletePolicy, complete_part, takes_carry
 from jrl._common.flat import Flat
+from jrl._common.moments import EPSILON
 from jrl.batch import key_name
 from jrl.collectors import Policy, act
 from jrl.envs.adapters import Key, admit_actions, mask_spec
@@ -81,8 +83,12 @@ class TorchPolicy(TensorDictModule):
         seen, _ = split_observed(outputs, observation_keys)
         observation = Tree(seen, unwrap=True)
         action = Tree(entries(env.full_action_spec, ndim), unwrap=True)
-        found = EntryMasks(outputs, action, transform_stacks(env)[0]) if masks else None
+        stack = transforms_of(env)
+        found = EntryMasks(outputs, action, stack) if masks else None
         legal = found if found and found.found else None
+        scalings = _to_undo(policy, env, stack, seen)
+        if isinstance(policy, CompletePolicy):
+            policy.check_env(observation.spec, action.spec)
         inputs = observation.spec, legal and mask_spec(action.spec)
         example = jax.eval_shape(lambda: specs.zeros(inputs, (1,)))
         output = jax.eval_shape(_act, _flatten(policy), *example, np.zeros(2, np.uint32), None)
@@ -93,7 +99,7 @@ class TorchPolicy(TensorDictModule):
             read += [*carry.keys, "is_init"]
             extras += [*carry.keys, *(("next", *key) for key in carry.keys)]
         super().__init__(carry or torch.nn.Identity(), read, _keys(action.entries) + extras)
-        self._masks = legal
+        self._masks, self._scalings = legal, scalings
         self._observation, self._action, self.policy = observation, action, policy
 
     @property
@@ -108,7 +114,7 @@ class TorchPolicy(TensorDictModule):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         _check_not_forked()
         batch_size = tuple(tensordict.batch_size)
-        seen = [entry.read(tensordict, batch_size, False) for entry in self._observation.entries]
+        seen = [self._read(tensordict, entry) for entry in self._observation.entries]
         observation = jax.tree.unflatten(self._observation.structure, seen)
         seed = torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32)
         mask = self._masks and self._masks.read(tensordict, batch_size)
@@ -123,6 +129,28 @@ class TorchPolicy(TensorDictModule):
             extras = jax.tree.map(lambda x: np.asarray(x).reshape(batch_size + x.shape[1:]), output)
             tensordict.update(to_torch(extras, batch_size=batch_size))
         return tensordict
+
+    def _read(self, tensordict: TensorDictBase, entry: Entry) -> np.ndarray:
+        value = entry.read(tensordict, tuple(tensordict.batch_size), False)
+        if entry.key not in self._scalings:
+            return value
+        mean, variance, _ = self._scalings[entry.key].moments
+        return (value * np.sqrt(variance + EPSILON) + mean).astype(value.dtype)
+
+
+def _to_undo(policy: Policy, env: EnvBase, stack: list[Any], seen: list[Entry]) -> dict[Any, Any]:
+    """The env's normalisers, if the policy takes raw observations and brings its own."""
+    part = complete_part(policy)
+    if part is None or not part.takes_raw:
+        return {}
+    scalings = scalings_of(stack, [entry.key for entry in seen])
+    in_workers = len(transforms_of(innermost(env))) if scalings else 0
+    if any(x.running for x in scalings.values()) or scalings_of(stack[:in_workers], scalings):
+        raise ValueError(
+            "both the env and the policy normalise observations. Take the env's VecNorm or "
+            "ObservationNorm out, with any ClipTransform after it."
+        )
+    return scalings
 
 
 class _Carry(torch.nn.Module):

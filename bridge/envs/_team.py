@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from torchrl.envs import EnvBase, ParallelEnv, SerialEnv
 
-from bridge.envs._entries import Entry, Member, entries, nest, split_observed
+from bridge.envs._entries import RAW_REWARD, Entry, Member, entries, nest, split_observed
 from bridge.envs._host import TorchRLEnv, innermost
 from bridge.envs._transforms import twins
 from jrl.batch import Batch
-from jrl.envs.adapters import Key, agents_spec
+from jrl.envs.adapters import Key, agents_spec, reward_spec
 from jrl.specs import Box, Discrete, Spec
 
 # Entries of a group that are about its agents, and that they do not observe.
@@ -70,12 +70,14 @@ class TorchRLTeam(TorchRLEnv):
             raise ValueError(f"the agent '{name}' acts, but its group has no observation")
         self.observation_spec = _map(lambda x: x.spec(self._observation.entries), self._seen)
         self.action_spec = _map(lambda x: x.spec(self._action.entries), self._acts)
-        everything = outputs + self._rewards + entries(env.full_done_spec, ndim)
+        everything = outputs + self._rewards + self._raw_rewards + entries(env.full_done_spec, ndim)
         self._signals = [e for e in everything if e.key[0] in self._groups and len(e.key) == 2]
 
     @functools.cached_property
     def extras_spec(self) -> Mapping[str, Spec]:  # type: ignore[override]
-        return {**super().extras_spec, "agents": agents_spec(list(self._acts))}
+        raw = {RAW_REWARD: reward_spec()} if self._raw_rewards else {}
+        agents = {name: spec | raw for name, spec in agents_spec(list(self._acts)).items()}
+        return {**super().extras_spec, "agents": agents}
 
     def _shares(self, found: Sequence[Entry]) -> dict[str, Any]:
         """The entries by agent. Those outside the groups keep their keys."""
@@ -95,10 +97,11 @@ class TorchRLTeam(TorchRLEnv):
                     shares.append(_Share(i, row if member is None else None))
         return {name: _unwrapped(part) for name, part in nest(paths, shares).items()}
 
+    def _arranged(self, leaves: list[np.ndarray]) -> Any:
+        return _map(lambda share: share.of(leaves), self._seen)
+
     def _observe(self, td: Any) -> tuple[Any, Any]:
         observation, mask = super()._observe(td)
-        leaves = jax.tree.leaves(observation)
-        observation = _map(lambda share: share.of(leaves), self._seen)
         if mask is None:
             return observation, None
         masks = jax.tree.leaves(mask, lambda leaf: leaf is None)
@@ -122,7 +125,7 @@ class TorchRLTeam(TorchRLEnv):
 
     def _successor(self, td: Any) -> Batch:
         next_, agents = super()._successor(td), {}
-        own: Any = {key: self._own(td, key) for key in ("reward", "terminated", "done")}
+        own: Any = {key: self._own(td, key) for key in ("reward", RAW_REWARD, "terminated", "done")}
         for name, active in self._active.items():
             ended = own["terminated"].get(name, next_["terminated"])
             agents[name] = {
@@ -131,6 +134,9 @@ class TorchRLTeam(TorchRLEnv):
                 "truncated": own["done"].get(name, next_["done"]) & ~ended & active,
                 "active": active,
             }
+            if self._raw_rewards:
+                raw = own[RAW_REWARD].get(name, next_[RAW_REWARD])
+                agents[name][RAW_REWARD] = raw.astype(self._reward_dtype)
         return next_ | {"agents": agents}
 
     def _own(self, td: Any, key: str) -> dict[str, np.ndarray]:

@@ -1,34 +1,67 @@
-"""What a TorchRL env's transforms do to rewards and observations, out of jrl's sight."""
+"""TorchRL's transforms that normalise observations or change rewards.
 
+A policy must hold its normalisers, and a return must be the env's own. So jrl steps a copy of the
+env's stack of transforms, in which the normalisers are missing and the first rewards are kept.
+"""
+
+import functools
 import re
-import warnings
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+import torch
 from torchrl import envs
 from torchrl.envs.batched_envs import BatchedEnvBase
+from torchrl.envs.transforms import AutoResetTransform
 
-from bridge.envs._entries import Entry, as_path
+from bridge.envs._entries import RAW_REWARD, as_path
+from jrl._common.moments import EPSILON, Moments
 
-_SCALERS = (envs.VecNorm, envs.VecNormV2, envs.ObservationNorm)
-_LOSSY = (*_SCALERS, envs.RewardClipping, envs.BinarizeReward, envs.SignTransform)
-_NOTED = re.compile("|".join(c.__name__ for c in (*_LOSSY, envs.RewardScaling, envs.ActionMask)))
+Key = tuple[str, ...]
+
+_RUNNING = (envs.VecNorm, envs.VecNormV2)
+_NORMALIZERS = (*_RUNNING, envs.ObservationNorm)
+_SCALERS = (
+    *_NORMALIZERS,
+    envs.BinarizeReward,
+    envs.ClipTransform,
+    envs.RewardClipping,
+    envs.RewardScaling,
+    envs.SignTransform,
+)
+_NOTED = re.compile("|".join(c.__name__ for c in (*_SCALERS, envs.ActionMask, AutoResetTransform)))
 
 
-class Affine(NamedTuple):
-    """The map from a reward, as the transforms leave it, back to the env's own."""
+class Scaling(NamedTuple):
+    """How the transforms normalise one entry."""
 
-    scale: float = 1.0
-    offset: float = 0.0
+    moments: Moments
+    running: bool
+    clip: float = np.inf
 
 
-def transform_stacks(env: Any) -> list[list[Any]]:
-    """List an env's transforms, innermost first, once for each kind of env in its batch."""
+class _Edit(NamedTuple):
+    """The keys that one transform no longer changes, and the rewards to keep before it."""
+
+    spared: frozenset[Key]
+    rewards: tuple[Key, ...]
+
+
+def transforms_of(env: Any) -> list[Any]:
+    """List an env's transforms, innermost first. Those in a batch only if jrl must know of one."""
     if isinstance(env, envs.TransformedEnv):
-        own = [t for t in env.transform.modules() if isinstance(t, envs.Transform)]
-        return [inner + own for inner in transform_stacks(env.base_env)]
+        return transforms_of(env.base_env) + _own(env)
     if not isinstance(env, BatchedEnvBase):
-        return [[]]
-    return [stack for twin in twins(env, _NOTED) for stack in transform_stacks(twin)]
+        return []
+    found = twins(env, _NOTED)
+    stacks = [transforms_of(twin) for twin in found]
+    if len({tuple(map(type, stack)) for stack in stacks}) > 1:
+        raise ValueError("the envs of this batch have different transforms: give all the same")
+    if not env.is_closed and any(isinstance(t, envs.ObservationNorm) for t in stacks[0]):
+        found[0].load_state_dict(env.state_dict()["worker0"])  # It may have been loaded since.
+    return stacks[0]
 
 
 def twins(env: BatchedEnvBase, wanted: re.Pattern[str]) -> list[Any]:
@@ -44,63 +77,157 @@ def twins(env: BatchedEnvBase, wanted: re.Pattern[str]) -> list[Any]:
     ]
 
 
-def warn_of_scalers(stacks: list[list[Any]], observed: list[Entry]) -> None:
-    """Say so if the policy will depend on statistics that are not saved with it."""
-    names = {
-        type(transform).__name__
-        for stack in stacks
-        for transform in stack
-        if isinstance(transform, _SCALERS) and any(_writes(transform, e) for e in observed)
-    }
-    if names:
-        warnings.warn(
-            f"the statistics of {' and '.join(sorted(names))} stay in the TorchRL env. A policy "
-            "that is trained here does not hold them, and acts wrongly on an env with other ones. "
-            "Take the transform out, and wrap the result of from_torchrl in "
-            "jrl.envs.NormalizeObservation, whose statistics go with the policy. Or copy them to "
-            "every env that the policy runs on, with the transform's state_dict.",
-            stacklevel=4,
+def scalings_of(stack: list[Any], observed: Collection[Key]) -> dict[Key, Scaling]:
+    """How the transforms normalise each observed entry."""
+    return _read(stack, observed, ())[0]
+
+
+def unscaled(
+    env: Any, stack: list[Any], observed: Collection[Key]
+) -> tuple[Any, dict[Key, Scaling]]:
+    """The env without its normalisers of these entries, and what those did.
+
+    If a transform changes rewards, the result also gives them as they were, in `raw_reward`.
+    """
+    scalings, edits = _read(stack, observed, [*map(as_path, env.reward_keys)])
+    return _edited(env, edits), scalings
+
+
+def _read(
+    stack: list[Any], observed: Collection[Key], rewards: Collection[Key]
+) -> tuple[dict[Key, Scaling], list[_Edit]]:
+    scalings: dict[Key, Scaling] = {}
+    edits: list[_Edit] = []
+    for t in stack:
+        keys = [*map(as_path, t.in_keys or ())]
+        written = [*map(as_path, t.out_keys or ())] if isinstance(t, _SCALERS) else []
+        spared = {key for key in keys if key in scalings and isinstance(t, envs.ClipTransform)}
+        for key in scalings.keys() & keys:
+            scalings[key] = _after(t, key, scalings[key])
+        if isinstance(t, _NORMALIZERS):
+            # An entry that another transform reads may reach the policy under another name.
+            read = {as_path(k) for later in stack[len(edits) + 1 :] for k in later.in_keys or ()}
+            for source, key in zip(keys, written, strict=False):
+                if key not in rewards and key[-1] != "reward" and key in {*observed, *read}:
+                    scalings[key] = _scaling(t, source, key)
+                    spared.add(key)
+        is_kept = any(edit.rewards for edit in edits)
+        if is_kept and isinstance(t, envs.FrameSkipTransform):
+            raise ValueError("put FrameSkipTransform before the transforms that change rewards")
+        keeps = not is_kept and any(key in rewards for key in written)
+        edits.append(_Edit(frozenset(spared), tuple(rewards) if keeps else ()))
+    return scalings, edits
+
+
+def _scaling(t: Any, source: Key, key: Key) -> Scaling:
+    if source != key or t.in_keys_inv or not getattr(t, "stateful", True):
+        raise ValueError(
+            f"a policy cannot hold the statistics of {t}. Let it be stateful, write the keys that "
+            "it reads, and have no in_keys_inv."
         )
+    if isinstance(t, _RUNNING) and not t.frozen:
+        return Scaling(Moments(0.0, 1.0, 0), running=True)
+    if isinstance(t, _RUNNING):
+        mean, deviation = (x.get(key).numpy(force=True) for x in (t.loc, t.scale))
+    elif not t.initialized:
+        raise ValueError("ObservationNorm has no statistics yet: call its init_stats first")
+    else:
+        loc, scale = (x.double().numpy(force=True) for x in (t.loc, t.scale))
+        mean, deviation = (loc, scale) if t.standard_normal else (-loc / scale, 1 / scale)
+    # jrl's formula adds ε to the variance, and has no use for a sign.
+    if (deviation < 0).any():
+        raise ValueError(f"{t} has a negative scale; expected a positive one")
+    return Scaling(Moments(mean, deviation**2 - EPSILON, 1), running=False)
 
 
-def undo_scaling(stacks: list[list[Any]], rewards: list[Entry]) -> list[Affine] | None:
-    """Return the way back for each reward. None if they are unchanged, or changed for good."""
-    changes = [[t for t in stack if any(_writes(t, e) for e in rewards)] for stack in stacks]
-    lossy = {type(t).__name__ for stack in changes for t in stack if not _can_undo(t)}
-    ways = [] if lossy else [[_way_back(stack, e) for e in rewards] for stack in changes]
-    if lossy or any(way != ways[0] for way in ways):
-        warnings.warn(
-            f"{' and '.join(sorted(lossy)) or 'RewardScaling'} changes rewards in a way that jrl "
-            "cannot undo, so episode returns and `evaluate` sum the changed ones. Take the "
-            "transform out, and wrap the result of from_torchrl in jrl.envs.ClipReward or "
-            "NormalizeReward, which keep the env's own reward.",
-            stacklevel=4,
-        )
-        return None
-    return ways[0] if any(way != Affine() for way in ways[0]) else None
+def _after(t: Any, key: Key, scaling: Scaling) -> Scaling:
+    """Follow a normalised entry through a later transform, which will now get it raw."""
+    in_place = [*map(as_path, t.in_keys)] == [*map(as_path, t.out_keys or ())]
+    if in_place and isinstance(t, envs.DTypeCastTransform | envs.DeviceCastTransform):
+        return scaling
+    if in_place and isinstance(t, envs.ClipTransform) and None not in (t.low, t.high):
+        limits = torch.cat([-t.low.reshape(-1), t.high.reshape(-1)]).unique()
+        if len(limits) == 1:
+            return scaling._replace(clip=min(scaling.clip, float(limits)))
+    if in_place and isinstance(t, envs.CatFrames):
 
+        def repeated(x: Any) -> Any:
+            varies = np.ndim(x) >= -t.dim and np.shape(x)[t.dim] > 1
+            return np.concatenate([x] * t.N, t.dim) if varies else x
 
-def _writes(transform: Any, entry: Entry) -> bool:
-    if not isinstance(transform, (*_LOSSY, envs.RewardScaling)):
-        return False
-    return any(as_path(key) == entry.key for key in transform.out_keys)
-
-
-def _can_undo(transform: Any) -> bool:
-    return (
-        isinstance(transform, envs.RewardScaling)
-        and list(transform.in_keys) == list(transform.out_keys)
-        and transform.loc.numel() == transform.scale.numel() == 1
+        return scaling._replace(moments=jax.tree.map(repeated, scaling.moments))
+    raise ValueError(
+        f"{type(t).__name__} reads '{'.'.join(key)}' after it was normalised, so a policy could "
+        "not hold the statistics. Put the normaliser after that transform."
     )
 
 
-def _way_back(stack: list[Any], reward: Entry) -> Affine:
-    scale, offset = 1.0, 0.0
-    for transform in stack:
-        if _writes(transform, reward):
-            loc, factor = transform.loc.item(), transform.scale.item()
-            if transform.standard_normal:
-                scale, offset = scale * factor, offset + scale * loc
-            else:
-                scale, offset = scale / factor, offset - scale * loc / factor
-    return Affine(scale, offset)
+def _own(env: Any) -> list[Any]:
+    found = [t for t in env.transform.modules() if isinstance(t, envs.Transform)]
+    return [t for t in found if not isinstance(t, envs.Compose)]
+
+
+def _edited(env: Any, edits: list[_Edit]) -> Any:
+    """`edits` has an entry for each of `transforms_of(env)`. The given env stays as it is."""
+    if not any(map(any, edits)):
+        return env
+    if isinstance(env, BatchedEnvBase):
+        edited = {id(f): functools.partial(_make_edited, f, edits) for f in env.create_env_fn}
+        makers = [edited[id(f)] for f in env.create_env_fn]
+        options = {"create_env_kwargs": env.create_env_kwargs, "device": env.device}
+        if isinstance(env, envs.ParallelEnv):
+            options["mp_start_method"] = env._mp_start_method
+        env.close(raise_if_closed=False)  # Its workers start again if it is used.
+        return type(env)(env.num_workers, makers if len(edited) > 1 else makers[0], **options)
+    own = _own(env)
+    inner, kept = len(edits) - len(own), []
+    for t, edit in zip(own, edits[inner:], strict=True):
+        kept += [_KeepRewards(edit.rewards)] if edit.rewards else []
+        kept += _without(t, edit.spared)
+    return type(env)(_edited(env.base_env, edits[:inner]), envs.Compose(*kept), auto_unwrap=False)
+
+
+def _make_edited(make: Any, edits: list[_Edit], /, **options: Any) -> Any:
+    return _edited(make(**options), edits)
+
+
+def _without(t: Any, spared: frozenset[Key]) -> list[Any]:
+    """What is left of a transform that no longer changes these keys."""
+    if not spared:
+        return [t.clone()]
+    if not (rest := [key for key in t.in_keys if as_path(key) not in spared]):
+        return []
+    if isinstance(t, envs.VecNormV2):  # Its statistics are laid out for all its keys.
+        pooled = t.reduce_batch_dims
+        return [envs.VecNormV2(rest, decay=t.decay, eps=t.eps, reduce_batch_dims=pooled)]
+    t = t.clone()
+    t.in_keys, t.out_keys = rest, list(rest)
+    return [t]
+
+
+class _KeepRewards(envs.Transform):
+    """Copies each reward to an entry `raw_reward` beside it."""
+
+    def __init__(self, rewards: tuple[Key, ...]) -> None:
+        super().__init__()
+        self._copies = {(*key[:-1], RAW_REWARD): key for key in rewards}
+        if len(self._copies) < len(rewards):
+            raise ValueError(f"jrl cannot keep both of the rewards {rewards} from their transforms")
+
+    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
+        for copy, key in self._copies.items():
+            next_tensordict.set(copy, next_tensordict.get(key).clone())
+        return next_tensordict
+
+    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        for copy, key in self._copies.items():
+            tensordict_reset.set(copy, self.parent.full_reward_spec[key].zero())
+        return tensordict_reset
+
+    def transform_output_spec(self, output_spec: Any) -> Any:
+        output_spec = output_spec.clone()
+        for copy, key in self._copies.items():
+            output_spec["full_observation_spec"][copy] = output_spec["full_reward_spec"][
+                key
+            ].clone()
+        return output_spec

@@ -13,7 +13,10 @@ from torch import fx, nn
 from bridge.data._conversion import to_jax, to_torch
 from bridge.modules._network import agree, varied
 from bridge.modules._primitives import RULES, TRACED_BATCH, lined_up, sizes, torch_dtype
+from jrl import specs
+from jrl._common.acting import CompletePolicy
 from jrl._common.flat import Flat
+from jrl._common.masks import MASK, as_mask, locate, mask_spec
 from jrl.batch import key_name
 from jrl.collectors import Policy
 
@@ -24,7 +27,9 @@ def to_module(policy: Policy, example_observation: Any) -> nn.Module:
     """Rewrite a deterministic policy in torch's operations, with its normaliser and its bounds.
 
     The module maps observations with any batch axes to actions, and needs neither JAX nor jrl. Its
-    weights are buffers. It is compared with the policy on the example before it is returned.
+    weights are buffers. It is compared with the policy on the example before it is returned. If the
+    policy was trained with action masks that its observation does not hold, the module is called
+    as `module(observation, action_mask)`.
 
     Args:
         policy: Such as `run.policy`, or what `jrl.training.load_policy` gives.
@@ -40,38 +45,53 @@ def to_module(policy: Policy, example_observation: Any) -> nn.Module:
         tensor([1, 0])
     """
     rows = jax.tree.map(lambda x: varied(to_torch(x)), to_jax(example_observation))
-    observation, flat = to_jax(rows), Flat.of(policy)
+    arguments, flat = _with_mask(policy, to_jax(rows)), Flat.of(policy)
 
-    def act(weights: list[Any], observation: Any) -> Any:
-        return Flat(weights, flat.structure)(observation, jax.random.key(0))
+    def act(weights: list[Any], arguments: list[Any]) -> Any:
+        mask = dict(zip([MASK], arguments[1:], strict=False))
+        return Flat(weights, flat.structure)(arguments[0], jax.random.key(0), **mask)
 
     any_batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((TRACED_BATCH, *x.shape[1:]), x.dtype), observation
+        lambda x: jax.ShapeDtypeStruct((TRACED_BATCH, *x.shape[1:]), x.dtype), arguments
     )
     program, result = jax.make_jaxpr(act, return_shape=True)(flat.leaves, any_batch)
     if isinstance(result, Mapping) and "next" in result:
         raise ValueError("the policy has memory, which a module of the observation alone lacks")
     paths = {id(leaf): key_name(path) for path, leaf in jax.tree.leaves_with_path(policy)}
     weights = [(paths.get(id(leaf), "weight"), leaf) for leaf in flat.leaves]
-    module = _Writer(observation).module(program, weights, result)
+    module = _Writer(arguments).module(program, weights, result)
 
     with jax.default_matmul_precision("highest"):
-        expected = jax.jit(act)(flat.leaves, observation)
-    if not jax.tree.all(jax.tree.map(agree, to_jax(module(rows)), expected)):
+        expected = jax.jit(act)(flat.leaves, arguments)
+    found = module(rows, *jax.tree.map(to_torch, arguments[1:]))
+    if not jax.tree.all(jax.tree.map(agree, to_jax(found), expected)):
         raise ValueError("the policy gives other actions in torch than in JAX on the example")
     return module
+
+
+def _with_mask(policy: Policy, observation: Any) -> list[Any]:
+    """The module's arguments: the observation, and a random mask if the policy needs one."""
+    if not (isinstance(policy, CompletePolicy) and policy.masked and policy.specs is not None):
+        return [observation]
+    observation_spec, action_spec = policy.specs.tree
+    if locate(observation_spec, action_spec) is not None:
+        return [observation]
+    shape = (len(jax.tree.leaves(observation)[0]),)
+    flags = specs.sample(mask_spec(action_spec), jax.random.key(0), shape)
+    return [observation, as_mask(flags, action_spec, shape)]
 
 
 class _Writer:
     """Writes the equations of a jaxpr into a `torch.fx` graph."""
 
-    def __init__(self, observation: Any) -> None:
+    def __init__(self, arguments: list[Any]) -> None:
         self.graph, self.root = fx.Graph(), nn.Module()
         self.tracer = fx.proxy.GraphAppendingTracer(self.graph)
-        argument: Any = fx.Proxy(self.graph.placeholder("observation"), self.tracer)
+        names = ("observation", MASK)[: len(arguments)]
+        proxies = [fx.Proxy(self.graph.placeholder(name), self.tracer) for name in names]
         self.inputs = []
-        for path, example in jax.tree.leaves_with_path(observation):
-            x: Any = functools.reduce(lambda tree, key: tree[key.key], path, argument)
+        for path, example in jax.tree.leaves_with_path(arguments):
+            x: Any = functools.reduce(_part, path, proxies)
             self.batch_shape = x.shape[: x.dim() - (example.ndim - 1)]
             self.inputs.append(x.reshape((-1, *example.shape[1:])).to(torch_dtype(example)))
         self.batch = self.inputs[0].size(0)
@@ -143,6 +163,10 @@ class _Writer:
             return None
         self.root.register_buffer(name, to_torch(array, device="cpu").to(torch_dtype(array)))
         return fx.Proxy(self.graph.get_attr(name), self.tracer)
+
+
+def _part(tree: Any, step: Any) -> Any:
+    return tree[step.key if isinstance(step, jax.tree_util.DictKey) else step.idx]
 
 
 def _used(jaxpr: Any) -> list[Any]:

@@ -10,7 +10,6 @@ from jrl.batch import Shape
 from jrl.specs import Spec
 
 EPSILON = 1e-8
-_PRIOR_COUNT = 1e-4
 
 
 def add(total: Any, error: Any, term: Any) -> tuple[Any, Any]:
@@ -49,9 +48,9 @@ class Normalizer:
 
 
 def prior(shape: Shape, xp: Any) -> RunningMoments:
-    """A standard normal with next to no weight."""
+    """A standard normal with no weight, which the first samples replace."""
     dtype = jax.dtypes.canonicalize_dtype(float)
-    values, shapes = (0, 1, _PRIOR_COUNT, 0, 0, 0), (shape, shape, ()) * 2
+    values, shapes = (0, 1, 0, 0, 0, 0), (shape, shape, ()) * 2
     return RunningMoments(*(xp.full(*pair, dtype) for pair in zip(shapes, values, strict=True)))
 
 
@@ -69,19 +68,21 @@ def priors(spec: Spec, xp: Any) -> tuple[RunningMoments | None, ...]:
 
 def include(moments: RunningMoments, samples: Any, real: Any = None) -> RunningMoments:
     """Merge in samples `[N, ...]`, or those that are `real` (Chan et al., 1979)."""
-    samples = samples.astype(moments.mean.dtype, copy=False)
+    # Sums of deviations lose far less to rounding than sums of large samples would.
+    deviations = samples.astype(moments.mean.dtype, copy=False) - moments.mean
     if real is None:
-        size = len(samples)
-        mean = samples.sum(0) / size
-        squares = ((samples - mean) ** 2).sum(0)
+        size = len(deviations)
+        shift = deviations.sum(0) / size
+        squares = ((deviations - shift) ** 2).sum(0)
     else:
-        size = real.sum(dtype=samples.dtype)
-        mean = jnp.sum(samples, 0, where=real) / jnp.maximum(size, 1)
-        squares = jnp.sum((samples - mean) ** 2, 0, where=real)
+        size = real.sum(dtype=deviations.dtype)
+        shift = jnp.sum(deviations, 0, where=real) / jnp.maximum(size, 1)
+        squares = jnp.sum((deviations - shift) ** 2, 0, where=real)
     count, count_error = add(moments.count, moments.count_error, size)
-    shift, new, old = mean - moments.mean, size / count, moments.count / count
+    total = count if real is None else jnp.maximum(count, 1)
+    new, old = size / total, moments.count / total
     mean, mean_error = add(moments.mean, moments.mean_error, new * shift)
-    change = squares / count + new * (old * shift**2 - moments.variance)
+    change = squares / total + new * (old * shift**2 - moments.variance)
     variance, variance_error = add(moments.variance, moments.variance_error, change)
     return RunningMoments(mean, variance, count, mean_error, variance_error, count_error)
 

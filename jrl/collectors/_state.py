@@ -10,7 +10,7 @@ from jrl._common.flat import Flat
 from jrl.collectors import _carry
 from jrl.collectors._policy import Policy
 from jrl.envs import Env
-from jrl.envs.adapters import restart
+from jrl.envs.adapters import check_masks_declared, restart
 
 
 class State(NamedTuple):
@@ -48,6 +48,7 @@ def start(
             f"expected a jrl.envs.Env; got {env!r}. See jrl.envs.from_gymnasium, "
             "jrl.envs.from_gymnax and bridge.from_torchrl."
         )
+    check_masks_declared(env)
     env_key, policy_key = _split(key)
     state, observation = restart(env, env_key, None if statistics is None else statistics.env)
     if policy is not None:

@@ -6,8 +6,9 @@ from jrl.envs._describe import describe
 from jrl.envs._env import Env
 from jrl.envs._legal import action_mask
 from jrl.envs._sources.envpool import from_envpool
-from jrl.envs._sources.functions import from_functions, from_gymnax
+from jrl.envs._sources.functions import from_functions
 from jrl.envs._sources.gymnasium import from_gymnasium
+from jrl.envs._sources.gymnax import from_gymnax
 from jrl.envs._sources.jaxmarl import from_jaxmarl
 from jrl.envs._sources.pettingzoo import from_pettingzoo
 from jrl.envs._sources.playground import from_playground

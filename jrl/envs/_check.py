@@ -1,16 +1,14 @@
 """A real rollout, compared with the env's specs."""
 
-import warnings
-
 import jax
 import numpy as np
 
 from jrl import specs
 from jrl._common.counts import check_count
-from jrl._common.masks import MASK, locate
-from jrl.envs._env import FLAG, Adapter, Env
-from jrl.envs._legal import action_mask
-from jrl.envs._transforms.base import layers, reward_spec
+from jrl._common.masks import MASK
+from jrl.envs._env import FLAG, Adapter, Env, reward_spec
+from jrl.envs._legal import action_mask, check_masks_declared
+from jrl.envs._transforms.base import layers
 
 
 def check(env: Env, *, steps: int = 100, seed: int = 0) -> None:
@@ -27,27 +25,15 @@ def check(env: Env, *, steps: int = 100, seed: int = 0) -> None:
         >>> from jrl.envs import from_gymnasium
         >>> check(from_gymnasium("CartPole-v1", num_envs=2))
     """
+    check_masks_declared(env)
     unchecked = [layer for layer in layers(env) if isinstance(layer, Adapter) and not layer.check]
     for adapter in unchecked:
         adapter.check = True
     try:
         _check_rollout(env, check_count(steps, "steps"), seed)
-        _check_masks_declared(env)
     finally:
         for adapter in unchecked:
             adapter.check = False
-
-
-def _check_masks_declared(env: Env) -> None:
-    *_, innermost = layers(env)
-    if isinstance(innermost, Adapter) or MASK in env.extras_spec:
-        return
-    if locate(env.observation_spec, env.action_spec) is not None:
-        warnings.warn(
-            f"the observation has an '{MASK}', but jrl will not follow it: give 'next.{MASK}' too, "
-            "and its spec in `extras_spec`. See jrl.envs.adapters.mask_in and mask_spec.",
-            stacklevel=3,
-        )
 
 
 def _check_rollout(env: Env, steps: int, seed: int) -> None:

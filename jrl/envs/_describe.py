@@ -21,9 +21,10 @@ def describe(env: Env) -> dict[str, Any]:
     """Say how an env was made, in values that JSON holds and that every process gives alike.
 
     Returns:
-        `env`, the id, or None if it was built otherwise; `num_envs`; `transforms`, outermost first,
-        with their settings; and `env_keywords`, the simulator's keywords and parameters. There a
-        large array is a checksum, and a function or any other object is the name of its kind.
+        `env`, the id, or else the name of its class or `step` function; `num_envs`; `transforms`,
+        outermost first, with their settings; and `env_keywords`, the simulator's keywords,
+        parameters and wrappers. There a large array is a checksum, and a function or any other
+        object is the name of its kind.
 
     Examples:
         >>> from jrl.envs import StepLimit, from_gymnasium
@@ -35,7 +36,7 @@ def describe(env: Env) -> dict[str, Any]:
     keywords = dict(innermost._keywords) if isinstance(innermost, Adapter) else {}
     keywords.pop("render_mode", None)  # It changes nothing that a policy meets.
     return {
-        "env": innermost._id if isinstance(innermost, Adapter) else None,
+        "env": innermost._id if isinstance(innermost, Adapter) else type(innermost).__name__,
         "num_envs": env.num_envs,
         "transforms": [_settings(layer) for layer in layers(env) if isinstance(layer, Transform)],
         "env_keywords": _stable(keywords),

@@ -14,7 +14,9 @@ from jrl.specs import Box, Discrete, Spec, entries
 
 Step: TypeAlias = tuple[Any, Batch, Any]
 
+AGENTS = "agents"
 FLAG = Discrete(2, (), bool)
+NAN_FLAG = "an env gave NaN as 'terminated' or 'truncated'; expected True or False"
 TAKEN_NAMES = frozenset(
     {"observation", "reward", "terminated", "truncated", "done", "action_mask", "raw_reward"}
     | {"episode_return", "episode_length", "agents"}
@@ -113,6 +115,17 @@ def successor(observation: Any, reward: Any, terminated: Any, truncated: Any) ->
         "truncated": truncated,
         "done": terminated | truncated,
     }
+
+
+def reward_spec() -> Box:
+    """One reward, or a sum of them."""
+    return Box((), jax.dtypes.canonicalize_dtype(float))
+
+
+def agents_spec(names: Sequence[str]) -> Spec:
+    """Describe `next["agents"]`: each agent's `reward`, `terminated`, `truncated` and `active`."""
+    flags = dict.fromkeys(("terminated", "truncated", "active"), Box((), bool, 0, 1))
+    return {name: {"reward": reward_spec(), **flags} for name in names}
 
 
 def admit_actions(

@@ -26,13 +26,10 @@ class HostEnv(Adapter):
     - `_restart(rows) -> (observation, mask)` starts new episodes in the flagged copies, and
       returns their rows alone.
     - `_close()` releases the simulator.
-
-    Attributes:
-        latest_mask: The mask of the observation that was last returned to act on.
     """
 
     jittable = False
-    latest_mask: Any = None
+    _mask: Any = None  # That of the observation that was last returned to act on.
     _calls = 0
     _steps: int | None = None  # Since the last reset, if there has been one.
     _closed = False
@@ -42,7 +39,7 @@ class HostEnv(Adapter):
             raise TypeError("a host env cannot run inside jit, scan or vmap; only a JAX env can")
         self._take_turn()
         seed = int(_bits(key)) >> 2
-        observation, self.latest_mask = self._reset(seed)
+        observation, self._mask = self._reset(seed)
         self._steps = 0
         return self._calls, observation
 
@@ -56,7 +53,7 @@ class HostEnv(Adapter):
         if self.check:
             check_action_values(self.action_spec, actions)
         self._take_turn()
-        next_, observation, self.latest_mask = self._step(actions)
+        next_, observation, self._mask = self._step(actions)
         self._latest, self._steps = (next_, observation), (self._steps or 0) + 1
         return (self._calls, next_, observation) if truncate is None else self.cut_short(truncate)
 
@@ -69,10 +66,10 @@ class HostEnv(Adapter):
             self._take_turn()
             next_, observation = self._latest
             if (running := truncate & ~next_["done"]).any():
-                leaves, structure = jax.tree.flatten((observation, self.latest_mask))
+                leaves, structure = jax.tree.flatten((observation, self._mask))
                 first = jax.tree.leaves(self._restart(running))
                 leaves = replace_rows(leaves, running, first)
-                observation, self.latest_mask = jax.tree.unflatten(structure, leaves)
+                observation, self._mask = jax.tree.unflatten(structure, leaves)
             flags = {name: next_[name] | truncate for name in ("truncated", "done")}
             self._latest = next_ | flags, observation
         return self._calls, *self._latest

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jrl._common.masks import MASK, mask_in
-from jrl.envs._env import Env
+from jrl._common.masks import MASK, locate, mask_in
+from jrl.envs._env import Adapter, Env
 from jrl.envs._host import HostEnv
 from jrl.envs._transforms.base import layers
 
@@ -30,8 +30,20 @@ def action_mask(env: Env, observation: Any) -> Any:
         return None
     *_, innermost = layers(env)
     if isinstance(innermost, HostEnv):
-        return innermost.latest_mask
+        return innermost._mask
     mask = mask_in(observation, env.action_spec, env.observation_spec)
     if mask is None:
         raise ValueError(f"the env's extras_spec has '{MASK}', so its observation must have it too")
     return mask
+
+
+def check_masks_declared(env: Env) -> None:
+    """Raise if an env of the user's own has masks in its observation that jrl would not follow."""
+    *_, innermost = layers(env)
+    if isinstance(innermost, Adapter) or MASK in env.extras_spec:
+        return
+    if locate(env.observation_spec, env.action_spec) is not None:
+        raise ValueError(
+            f"the observation has an '{MASK}', so the env must give 'next.{MASK}' too, and its "
+            "spec in `extras_spec`. See jrl.envs.adapters.mask_in and mask_spec."
+        )

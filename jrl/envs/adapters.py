@@ -1,12 +1,20 @@
 """Parts for writing an adapter of a simulator, a transform, or a loop over an env."""
 
 from jrl._common.masks import as_mask, mask_in, mask_spec
-from jrl.envs._env import admit_actions, as_frame, check_info_keys, check_signals, successor
+from jrl.envs._env import (
+    admit_actions,
+    agents_spec,
+    as_frame,
+    check_info_keys,
+    check_signals,
+    reward_spec,
+    successor,
+)
 from jrl.envs._host import HostEnv, cast, replace_rows
+from jrl.envs._legal import check_masks_declared
 from jrl.envs._returns import OpenEpisodes, count_step
 from jrl.envs._step_mdp import Key
-from jrl.envs._team import agents_spec
-from jrl.envs._transforms.base import layers, raw_reward, restart, retake, reward_spec
+from jrl.envs._transforms.base import layers, raw_reward, restart, retake
 from jrl.envs._transforms.normalize import AdoptedNormalizer, check_policy, fitted_to, normalizes
 
 __all__ = [
@@ -20,6 +28,7 @@ __all__ = [
     "as_mask",
     "cast",
     "check_info_keys",
+    "check_masks_declared",
     "check_policy",
     "check_signals",
     "count_step",

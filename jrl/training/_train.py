@@ -38,7 +38,7 @@ from jrl.training._reports import (
 from jrl.training._rounds.driver import Driver, begin, make_room_for
 from jrl.training._rounds.metrics import Totals
 from jrl.training._state import Run, RunState
-from jrl.training._store import arrays, changed_defaults, format_1, restore, settings
+from jrl.training._store import changed_defaults, format_1, policy_file, restore, settings
 from jrl.training._store.directory import Directory
 
 _REPORTS = 50
@@ -196,7 +196,7 @@ class _Trainer:
                 state, record = restore.resume(plan, fresh, found), found.record
                 if record.get("best_return") is not None:
                     like = _copy(final_policy(plan, state))
-                    self._best = arrays.fill(found.arrays, "best", like, found.name)
+                    self._best = policy_file.filled(like, found.arrays, "best.policy.", found.name)
             else:
                 state = fresh if earlier is None else earlier.hand_on(plan, fresh)
         self._driver = Driver(plan, state, record["rounds"], record["sums"], self.device)

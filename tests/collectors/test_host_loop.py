@@ -61,12 +61,6 @@ def test_a_step_makes_one_upload_and_one_download(monkeypatch):
     assert_array_equal(batch["action_mask"][1:], batch["next"]["action_mask"][:-1])
 
 
-def test_a_policy_that_cannot_see_the_masks_is_warned_of():
-    env = jrl.envs.from_gymnasium("Taxi-v4")
-    with pytest.warns(UserWarning, match="takes no 'action_mask' keyword"):
-        jrl.collectors.rollout(env, lambda observation, key: observation % 6, KEY, 1)
-
-
 def test_a_thread_that_runs_ahead_keeps_the_callers_precision():
     def policy(observation, key):
         lowered = jax.default_matmul_precision.value == "bfloat16"

@@ -175,6 +175,9 @@ def gates(**options):
     return {
         "info": lambda: envs.from_gymnasium(make, N, **options),
         "observation": lambda: envs.from_gymnasium(seen, N, **options),
+        "method": lambda: envs.from_gymnasium(
+            toys.MethodGate, N, render_mode="rgb_array", **options
+        ),
         "workers": lambda: envs.from_gymnasium(make, N, workers=2, **options),
         **{mode.value: functools.partial(vector_of, mode) for mode in AutoresetMode},
         "pettingzoo info": lambda: envs.from_pettingzoo(

@@ -50,6 +50,7 @@ def test_faults_are_seen_before_any_cast(changes, message):
         ({"gear": 1.5}, "'observation.gear' holds 0.5, which does not fit int32"),
         ({"arm": {"angle": np.full(2, 1e300)}}, "holds 1e.300, which does not fit float32"),
         ({"reward": [1.0, 2.0]}, "'next.reward' is .* expected one number"),
+        ({"terminated": np.nan}, "'next.terminated' is .* expected one flag"),
         ({"reward": None}, "'next.reward' is .* expected one number"),
     ],
 )
@@ -111,3 +112,18 @@ def test_an_env_that_restarts_unannounced_is_caught():
 
     with pytest.raises(ValueError, match=r"'next.observation' is \[1.\] within an episode"):
         envs.check(Jumpy())
+
+
+@pytest.mark.parametrize("team", [False, True])
+def test_nan_is_no_flag_in_a_jax_env(team):
+    def own(value):
+        return {"solo": value} if team else value
+
+    def step(state, action, key):
+        return (), own(0.0), own(1.0), own(jnp.nan), False
+
+    env = envs.from_functions(lambda key: ((), own(0.0)), step, own(Box()), own(Box()), team=team)
+    assert np.isnan(collectors.rollout(env, None, KEY, 2)["next"]["reward"]).all()
+    if not team:
+        with pytest.raises(ValueError, match="NaN as 'terminated'"):
+            env.step(env.reset(KEY)[0], np.zeros(1, "f"))

@@ -127,4 +127,14 @@ def test_keywords_hold_nothing_that_varies_between_processes():
     keywords = {"a": {"y", "x"}, "b": object(), "c": lambda: 0, "d": np.nan, "e": pathlib.Path("m")}
     found = envs.describe(envs.from_gymnasium(toys.Scripted, **keywords))["env_keywords"]
     assert found.pop("c").endswith("<lambda>")
-    assert found == {"a": ["x", "y"], "b": "object", "d": "nan", "e": "m"}
+    assert found == {"a": ["x", "y"], "b": "object", "d": "nan", "e": "m", "wrappers": []}
+
+
+def test_an_env_from_a_factory_has_the_name_and_wrappers_that_it_was_built_with():
+    def described(name, limit):
+        return envs.describe(envs.from_gymnasium(lambda: gymnasium.make(name, limit)))
+
+    assert described("MountainCar-v0", 9)["env"] == "MountainCar-v0"
+    assert described("CartPole-v1", 9) == described("CartPole-v1", 9) != described("CartPole-v1", 8)
+    assert envs.describe(host_counter())["env"] == "Counter"
+    assert envs.describe(envs.from_pettingzoo(toys.Trio))["env"] == "Trio"

@@ -49,7 +49,9 @@ def test_an_action_on_a_rounded_bound_is_inside_the_simulators_space(vector):
 def test_an_actions_bounds_are_the_widest_inside_its_space(low, high):
     box = Box((1,), np.float64, low, high)
     host = envs.from_gymnasium(echo(spaces.Box(low, high, (1,), np.float64)))
-    pure = envs.from_functions(pytest.fail, pytest.fail, box, box)
+    pure = envs.from_functions(
+        lambda key: ((), np.zeros(1)), lambda s, a, key: (s, a, 0, False, False), box, box
+    )
     assert host.action_spec == pure.action_spec
     ours = host.action_spec.low[0], host.action_spec.high[0]
     assert float(np.nextafter(ours[0], -np.inf, dtype="f")) < low <= float(ours[0])

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 
-from jrl import envs, specs
+from jrl import collectors, envs, specs
 from jrl.envs.adapters import as_mask, mask_in, successor
 from jrl.specs import Box, Discrete
 from tests.envs import toys
@@ -86,7 +86,7 @@ def test_looking_for_masks_costs_no_reset_of_a_rollout():
     assert (set(env.extras_spec), Counting.resets) == ({"raw_reward"}, 1)
 
 
-def test_check_notices_a_mask_that_an_own_env_does_not_declare():
+def test_a_mask_that_an_own_env_does_not_declare_is_refused():
     inner = envs.from_gymnasium(toys.Gate, masks=False, where="observation")
 
     class Own(envs.Env):
@@ -101,8 +101,16 @@ def test_check_notices_a_mask_that_an_own_env_does_not_declare():
             flag = np.zeros(1, bool)
             return (), successor(observation, np.zeros(1, "f"), flag, flag), observation
 
-    with pytest.warns(UserWarning, match="jrl will not follow it"):
-        envs.check(Own(), steps=1)
+    for use in (envs.check, lambda env: collectors.start(env, KEY)):
+        with pytest.raises(ValueError, match=r"must give 'next\.action_mask' too"):
+            use(Own())
+
+
+def test_a_policy_that_cannot_see_the_masks_is_refused():
+    with pytest.raises(TypeError, match="Give it the keyword 'action_mask'"):
+        collectors.rollout(
+            envs.from_gymnasium(toys.Gate), lambda x, key: x[:, 0].astype(int), KEY, 1
+        )
 
 
 class Told(gymnasium.Env):

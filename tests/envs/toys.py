@@ -85,6 +85,18 @@ class Gate(gymnasium.Env):
         return state, {"t": self.t} | mask
 
 
+class MethodGate(Gate):
+    """Tells its mask by a method, as sb3-contrib's envs do."""
+
+    def show(self):
+        state, info = super().show()
+        self.mask = info.pop("action_mask")
+        return state, info
+
+    def action_masks(self):
+        return self.mask
+
+
 class Echo(gymnasium.Env):
     """Observes the last action, in the same space, and refuses one that is outside it."""
 

@@ -141,7 +141,9 @@ def test_a_host_env_resumes_with_its_statistics_and_new_episodes(tmp_path):
         run(callback=stop_at(4))
     resumed = run()
     assert resumed.state.buffer.read(np.arange(8))["next"]["truncated"].tolist().index(True) == 3
-    assert round(float(resumed.policy.policy.moments[0].count)) == 10  # Eight steps and two resets.
+    assert (
+        round(float(resumed.policy.normalizers[0].moments[0].count)) == 10
+    )  # Eight steps and two resets.
     assert bits(run().policy) == bits(resumed.policy)
 
 

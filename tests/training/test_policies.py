@@ -226,3 +226,32 @@ def standardized(observation, moments, batch_axes):
     return structure.unflatten(
         scale(x, m) if m else x for x, m in zip(leaves, moments, strict=True)
     )
+
+
+def echo(action_spec, observation_spec=Box()):  # noqa: B008
+    def reset(key):
+        return (), specs.sample(observation_spec, key)
+
+    def step(state, action, key):
+        return *reset(key), jnp.sum(action), True, False
+
+    return envs.from_functions(reset, step, observation_spec, action_spec, 2)
+
+
+WIDE = Box((1,), low=-2, high=2)
+
+
+@pytest.mark.parametrize(
+    ("trained", "other"),
+    [
+        (lambda: envs.RescaleAction(echo(WIDE)), lambda: echo(WIDE)),
+        (lambda: echo(Discrete(2)), lambda: echo(Discrete(5))),
+        (lambda: echo(WIDE, Discrete(3)), lambda: echo(WIDE, Discrete(4))),
+        (lambda: echo(WIDE, Box((4,), np.uint8)), lambda: echo(WIDE, Box((4,)))),
+    ],
+)
+def test_a_policy_refuses_an_env_with_other_specs(trained, other, tmp_path):
+    run = train(A2C(hidden=(), rollout_steps=2), trained(), steps=4, directory=tmp_path)
+    for policy in (run.policy, load_policy(tmp_path)):
+        with pytest.raises(ValueError, match="the policy was trained with the"):
+            jrl.evaluate(policy, other())

@@ -1,12 +1,12 @@
 """Gymnasium envs stepped one after another, in this process or inside a worker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-from jrl.envs._env import as_frame, check_signals
+from jrl.envs._env import NAN_FLAG, as_frame, check_signals
 from jrl.envs._gymnasium.reader import Outcome, Reader, Recording
 from jrl.envs._gymnasium.wrappers import RawRewards
 from jrl.envs._host import replace_rows
@@ -17,15 +17,14 @@ class Group:
 
     def __init__(
         self,
-        make: Callable[[], gymnasium.Env],
-        size: int,
+        envs: Sequence[gymnasium.Env],
         reader: Reader | Recording,
         close: Callable[[], None] | None = None,
     ) -> None:
         self._close = close
-        self.envs = [make() for _ in range(size)]
-        self.reader = reader if isinstance(reader, Reader) else Reader.of(self.envs[0], reader)
-        if len({id(env.unwrapped) for env in self.envs}) < size:
+        self.reader = reader if isinstance(reader, Reader) else Reader.of(envs[0], reader)
+        self.envs = [self.reader.prepare(env) for env in envs]
+        if len({id(env.unwrapped) for env in self.envs}) < len(envs):
             raise ValueError("the factory returned the same env twice; it must build a new one")
         for env in self.envs:
             if (spaces := (env.observation_space, env.action_space)) != self.reader.spaces:
@@ -95,20 +94,29 @@ def signals(
     if check:
         check_signals(reward, terminated, truncated)
     try:
-        arrays = np.array(reward, dtype), np.array(terminated, bool), np.array(truncated, bool)
-        if arrays[0].ndim == arrays[1].ndim == arrays[2].ndim == 1 and None not in reward:
-            return arrays
+        rewards = np.array(reward, dtype)
+        flags = np.array(terminated), np.array(truncated)
+        are_flags = flags[0].dtype == flags[1].dtype == bool
+        if are_flags and rewards.ndim == flags[0].ndim == flags[1].ndim == 1 and None not in reward:
+            return rewards, *flags
     except (TypeError, ValueError):
         pass
     return (
-        _per_env(reward, dtype, "next.reward"),
-        _per_env(terminated, bool, "next.terminated"),
-        _per_env(truncated, bool, "next.truncated"),
+        _per_env(reward, float, "next.reward").astype(dtype),
+        _per_env(terminated, as_flag, "next.terminated"),
+        _per_env(truncated, as_flag, "next.truncated"),
     )
 
 
-def _per_env(values: Any, dtype: Any, name: str) -> np.ndarray:
+def _per_env(values: Any, convert: Callable[[Any], Any], name: str) -> np.ndarray:
     try:
-        return np.array([float(np.asarray(value).item()) for value in values], dtype)
+        return np.array([convert(np.asarray(value).item()) for value in values])
     except (TypeError, ValueError):
-        raise ValueError(f"'{name}' is {values!r}; expected one number for each env") from None
+        kind = "number" if convert is float else "flag"
+        raise ValueError(f"'{name}' is {values!r}; expected one {kind} for each env") from None
+
+
+def as_flag(value: Any) -> bool:
+    if value != value:
+        raise ValueError(NAN_FLAG)
+    return bool(value)

@@ -10,10 +10,18 @@ from gymnasium import Space
 
 from jrl._common.masks import MASK, as_mask, count_choices, holds_mask, locate, mask_in, mask_spec
 from jrl.batch import Batch
+from jrl.envs._env import reward_spec
 from jrl.envs._gymnasium.info import Numbers, read_masks
 from jrl.envs._gymnasium.spaces import Codec
-from jrl.envs._gymnasium.wrappers import refuse_envpool, scales_observations, scales_rewards
-from jrl.envs._transforms.base import reward_spec
+from jrl.envs._gymnasium.wrappers import (
+    MaskToInfo,
+    bypass_normalizer,
+    has_mask_method,
+    refuse_envpool,
+    reward_scaler,
+    settings_of,
+    wrappers_of,
+)
 from jrl.specs import Box, Discrete, Spec
 
 Infos = Sequence[Mapping[str, Any]]
@@ -41,13 +49,14 @@ class Outcome(NamedTuple):
 
 
 class Reader:
-    """The spaces that every copy of an env must share, with their codecs.
+    """Turns what the copies of an env return into arrays. All must have the same spaces.
 
     Attributes:
         mask_in_observation: Whether the observation has an entry that masks actions.
         mask_in_info: Whether `info` has one. No space declares that, so it is None until a reset.
-        keywords: What `gymnasium.make` was given, if it built the env.
-        scales_observations: Whether a wrapper normalises observations.
+        name: The env's id, or else the name of its class.
+        keywords: What `gymnasium.make` was given, and the wrappers.
+        scaling: What a wrapper did to normalise observations. It is bypassed.
         scales_rewards: Whether one clips or normalises rewards, so that extras end in `raw_reward`.
     """
 
@@ -56,12 +65,17 @@ class Reader:
     ) -> None:
         """Describe an env, or a vector env and the first one inside it.
 
-        If the env has `extras_space`, a Dict, its `info` holds those entries.
+        If the env has `extras_space`, a Dict, its `info` holds those entries. If it has
+        `jrl_name`, that stands for an id.
         """
-        self.keywords = getattr(envs[-1].unwrapped.spec, "kwargs", {})
-        self.scales_observations = any(map(scales_observations, envs))
-        self.scales_rewards = any(map(scales_rewards, envs))
+        stack, core = [w for env in envs for w in wrappers_of(env)], envs[-1].unwrapped
+        self.name = core.spec.id if core.spec else getattr(core, "jrl_name", type(core).__name__)
+        self.keywords = getattr(core.spec, "kwargs", {}) | {"wrappers": settings_of(stack)}
+        self.scaling = bypass_normalizer(stack)
+        self.scales_rewards = any(reward_scaler(env) is not None for env in envs)
         self.spaces = (observation, action)
+        if self.scaling:
+            observation = gymnasium.spaces.Box(-np.inf, np.inf, observation.shape)
         self.observation = Codec(observation, "observation")
         self.action = Codec(action, "action")
         self.reward_dtype = reward_spec().dtype
@@ -83,6 +97,12 @@ class Reader:
         if not isinstance(env, gymnasium.Env):
             raise TypeError(f"the factory returned {env!r}; expected one gymnasium.Env")
         return cls([env], env.observation_space, env.action_space, recording)
+
+    def prepare(self, env: gymnasium.Env, outer: Sequence[Any] = ()) -> gymnasium.Env:
+        """Make one copy give what is read here. `outer` are the wrappers of its vector env."""
+        if (bypass_normalizer([*outer, *wrappers_of(env)]) is None) != (self.scaling is None):
+            raise ValueError("the envs differ: only some of them normalise observations")
+        return MaskToInfo(env) if self._wants_mask and has_mask_method(env) else env
 
     def extras_spec(self) -> dict[str, Spec]:
         spec = self._declared.spec | dict.fromkeys(self._scalars, Box((), self.reward_dtype))

@@ -16,8 +16,7 @@ from jrl.envs._gymnasium.info import info_of
 from jrl.envs._gymnasium.reader import Outcome, Reader, Recording
 from jrl.envs._gymnasium.wrappers import (
     RawRewards,
-    scales_observations,
-    scales_rewards,
+    reward_scaler,
     sparing,
     wrappers_of,
 )
@@ -25,26 +24,37 @@ from jrl.envs._host import replace_rows
 
 _PROBE_STEPS = 20
 # These pass `reset_mask` on, and would count the steps of a trial.
-_COUNTING_WRAPPERS = (vector.RecordEpisodeStatistics, vector.NormalizeReward, vector.ClipReward)
+_COUNTING_WRAPPERS = (
+    vector.RecordEpisodeStatistics,
+    vector.NormalizeObservation,
+    vector.NormalizeReward,
+    vector.ClipReward,
+)
 
 
 class Vector:
     """Steps a `VectorEnv`, and recovers the first and final observation of each episode."""
 
     def __init__(
-        self, env: VectorEnv, recording: Recording, *, resets_singly: bool = False
+        self,
+        env: VectorEnv,
+        recording: Recording,
+        *,
+        example: Any = None,
+        resets_singly: bool = False,
     ) -> None:
-        """`resets_singly` vouches for the env's `reset_mask`, which spares a trial of it."""
+        """`example` is like the envs inside. `resets_singly` spares a trial of `reset_mask`."""
         self.env = env
-        # Only the envs of a SyncVectorEnv can be looked into.
         members = env.unwrapped.envs if isinstance(env.unwrapped, SyncVectorEnv) else []
         spaces = env.single_observation_space, env.single_action_space
-        self.reader = Reader([env, *members[:1]], *spaces, recording)
+        inner = members[:1] if example is None else [example]
+        self.reader = Reader([env, *inner], *spaces, recording)
+        members[:] = [self.reader.prepare(member, [*wrappers_of(env)]) for member in members]
         self.mode = _autoreset_mode(env)
         self.resets_singly = resets_singly or _resets_singly(env, self.mode, self.reader)
         self._raw = None
         if self.reader.scales_rewards:
-            self._raw = RawRewards(members if any(map(scales_rewards, members)) else [env])
+            self._raw = RawRewards(members if any(map(reward_scaler, members)) else [env])
 
     def reset(self, seed: int, check: bool) -> list[np.ndarray]:
         observation, info = self.env.reset(seed=seed)
@@ -133,8 +143,6 @@ def _final_observations(info: dict[str, Any], ended: np.ndarray) -> list[Any]:
 def _resets_singly(env: VectorEnv, mode: AutoresetMode, reader: Reader) -> bool:
     """Whether `reset_mask` restarts the chosen envs and leaves the others alone."""
     core = env.unwrapped
-    if scales_observations(env) and env.num_envs > 1:
-        return False
     if isinstance(core, AsyncVectorEnv) and not core.shared_memory:
         # Such a worker still resets on the next step, even if it has been reset by hand.
         return mode != AutoresetMode.NEXT_STEP

@@ -11,7 +11,7 @@ import functools
 import pickle
 import signal
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -33,13 +33,13 @@ class Workers:
     """Takes a `Group`'s calls, and spreads the envs over processes."""
 
     def __init__(
-        self, make: Callable[[], gymnasium.Env], num_envs: int, workers: int, recording: Recording
+        self, makers: Sequence[Callable[[], gymnasium.Env]], workers: int, recording: Recording
     ) -> None:
-        with contextlib.closing(Group(make, 1, recording)) as example:
+        with contextlib.closing(Group([makers[0]()], recording)) as example:
             self.reader = example.reader
             if self.reader.mask_in_info is None:
                 example.probe()
-        self._shares = np.array_split(np.arange(num_envs), workers)
+        self._shares = np.array_split(np.arange(len(makers)), workers)
         # Shares may differ in size by one. Each gets as many records as the largest.
         width = len(self._shares[0])
         self._rows = np.concatenate([i * width + s - s[0] for i, s in enumerate(self._shares)])
@@ -47,8 +47,8 @@ class Workers:
         self._orders = np.zeros(workers * width, self._records.order)
         size = width * self._records.outcome.itemsize
         # The recipe goes by a later call: `spawn` hangs if a child dies while a large one is sent.
-        build: Any = functools.partial(Group, make, reader=self.reader)
-        recipe = pickle.dumps(CloudpickleWrapper(build))
+        parts: Any = makers, self.reader
+        recipe = pickle.dumps(CloudpickleWrapper(parts))
         self._vector = AsyncVectorEnv.__new__(AsyncVectorEnv)
         # jrl starts no JAX back end in a worker. If the user's code does, it must not take the GPU.
         with self._watch(), spawning(JAX_PLATFORMS="cpu"):
@@ -197,7 +197,8 @@ class _Member(gymnasium.Env):
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
         faulthandler.enable()
         try:
-            self._group = pickle.loads(recipe).fn(self._size)
+            makers, reader = pickle.loads(recipe).fn
+            self._group = Group([makers[i]() for i in self._share], reader)
         except Exception:
             return traceback.format_exc()
         self._records = _Records(self._group.reader)

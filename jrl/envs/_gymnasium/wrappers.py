@@ -1,22 +1,37 @@
 """Gymnasium's wrappers that keep statistics or change rewards, for single and vector envs."""
 
 import contextlib
-import warnings
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium import wrappers
-from gymnasium.vector import VectorWrapper
+from gymnasium.vector import VectorObservationWrapper, VectorWrapper
+from gymnasium.wrappers import vector
 
-_OBSERVATION_SCALERS = (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation)
-_REWARD_SCALERS = (
-    wrappers.NormalizeReward,
-    wrappers.ClipReward,
-    wrappers.vector.NormalizeReward,
-    wrappers.vector.ClipReward,
-)
+from jrl._common.masks import MASK
+from jrl._common.moments import EPSILON, Moments
+
+_NORMALIZERS = (wrappers.NormalizeObservation, vector.NormalizeObservation)
+_REWARD_SCALERS = {"ClipReward", "NormalizeReward", "ClipRewardEnv"}  # The last is SB3's.
+_SCORE_KEEPERS = {"RecordEpisodeStatistics", "Monitor"}
+# These move an observation's numbers about, so it does not matter when they are normalised.
+_REARRANGERS = {
+    "DtypeObservation",
+    "FlattenObservation",
+    "FrameStackObservation",
+    "ReshapeObservation",
+}
+# These change nothing that a policy meets.
+_PASSIVE = _SCORE_KEEPERS | {
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordVideo",
+    "RenderCollection",
+}
 
 
 def wrappers_of(env: Any) -> Iterator[Any]:
@@ -40,21 +55,106 @@ def refuse_envpool(env: Any) -> None:
         )
 
 
-def scales_observations(env: Any) -> bool:
-    return any(isinstance(wrapper, _OBSERVATION_SCALERS) for wrapper in wrappers_of(env))
+def _is_one_of(wrapper: Any, names: set[str]) -> bool:
+    return any(kind.__name__ in names for kind in type(wrapper).__mro__)
 
 
-def scales_rewards(env: Any) -> bool:
-    return any(isinstance(wrapper, _REWARD_SCALERS) for wrapper in wrappers_of(env))
+def settings_of(stack: Sequence[Any]) -> list[dict[str, Any]]:
+    """The names and keywords of the wrappers that make a difference to a policy."""
+    return [
+        {type(wrapper).__name__: getattr(wrapper, "_saved_kwargs", {})}
+        for wrapper in stack
+        if not (_is_one_of(wrapper, _PASSIVE) or type(wrapper).__module__ == __name__)
+    ]
 
 
-def warn_of_scaler() -> None:
-    warnings.warn(
-        "the statistics of Gymnasium's NormalizeObservation stay in that wrapper. A policy that is "
-        "trained here does not hold them, and acts wrongly on another env. Take the wrapper out, "
-        "and put jrl.envs.NormalizeObservation around the result of from_gymnasium.",
-        stacklevel=4,
+class Scaling(NamedTuple):
+    """What a `NormalizeObservation` did, together with any wrapper that clipped its result."""
+
+    moments: Moments
+    running: bool
+    clip: float
+
+
+def bypass_normalizer(stack: Sequence[Any]) -> Scaling | None:
+    """Make wrappers, listed outermost first, hand raw observations on. Return what they did."""
+    found = None
+    for wrapper in reversed(stack):
+        if isinstance(wrapper, _NORMALIZERS):
+            if found is not None:
+                raise ValueError(f"{wrapper} normalises observations twice: take one wrapper out")
+            rms = wrapper.obs_rms
+            moments = Moments(rms.mean, rms.var + (wrapper.epsilon - EPSILON), int(rms.count))
+            found = Scaling(moments, wrapper.update_running_mean, np.inf)
+        elif found is None or _is_one_of(wrapper, _REARRANGERS) or not _alters(wrapper):
+            continue
+        else:
+            found = found._replace(clip=min(found.clip, _clip_of(wrapper)))
+        to_floats = functools.partial(np.asarray, dtype=np.float32)
+        if isinstance(wrapper, VectorWrapper):  # The normaliser's own reset rejects `reset_mask`.
+            reset = functools.partial(VectorObservationWrapper.reset, wrapper)
+            vars(wrapper).update(observations=to_floats, reset=reset)
+        else:
+            wrapper.observation = to_floats
+    return found
+
+
+def _alters(wrapper: Any) -> bool:
+    kinds = gymnasium.ObservationWrapper | VectorObservationWrapper
+    return isinstance(wrapper, kinds) or wrapper.observation_space != wrapper.env.observation_space
+
+
+def _clip_of(wrapper: Any) -> float:
+    """The limit of a `TransformObservation` that only clips. Trying its function shows that."""
+    if type(wrapper).__name__ == "TransformObservation":
+        shape, values = wrapper.env.observation_space.shape, (1e30, -1e30, 3.7, -2.1, 0.4, 0.0)
+        given = np.array([np.full(shape, value, np.float32) for value in values])
+        results = [wrapper.func(probe.copy()) for probe in given]
+        limit = float(np.max(results[0]))
+        if limit > 0 and np.array_equal(results, given.clip(-limit, limit)):
+            return limit
+    raise ValueError(
+        f"{type(wrapper).__name__} changes what NormalizeObservation gives, so a policy could not "
+        "hold the statistics. Put NormalizeObservation outside that wrapper."
     )
+
+
+def has_mask_method(env: gymnasium.Env) -> bool:
+    """Whether an env tells its legal actions by `action_masks()`, as sb3-contrib has it."""
+    return env.has_wrapper_attr("action_masks") and callable(env.get_wrapper_attr("action_masks"))
+
+
+class MaskToInfo(gymnasium.Wrapper):
+    """Puts the result of `action_masks()` into `info`, where jrl reads masks."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._mask = env.get_wrapper_attr("action_masks")
+
+    def reset(self, **options: Any) -> Any:
+        observation, info = self.env.reset(**options)
+        return observation, {**info, MASK: self._mask()}
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        info = info if terminated else {**info, MASK: self._mask()}
+        return observation, reward, terminated, truncated, info
+
+
+def reward_scaler(env: Any) -> Any:
+    """The innermost wrapper that changes rewards for the learner's sake, or None.
+
+    Any other change is part of the task, unless the script records its returns beneath it.
+    """
+    recorded = False
+    for wrapper in reversed([*wrappers_of(env)]):
+        changes = isinstance(
+            wrapper, gymnasium.RewardWrapper | gymnasium.vector.VectorRewardWrapper
+        )
+        if _is_one_of(wrapper, _REWARD_SCALERS) or (recorded and changes):
+            return wrapper
+        recorded |= _is_one_of(wrapper, _SCORE_KEEPERS)
+    return None
 
 
 class _Tap(gymnasium.Wrapper):
@@ -91,13 +191,11 @@ class RawRewards:
 
     @staticmethod
     def _tap(env: Any) -> Any:
-        scalers = [wrapper for wrapper in wrappers_of(env) if isinstance(wrapper, _REWARD_SCALERS)]
-        if not scalers:
+        if (scaler := reward_scaler(env)) is None:
             raise ValueError(f"the envs differ: only some clip or normalise rewards, and {env} not")
-        inner = scalers[-1].env
-        if not isinstance(inner, _Tap | _VectorTap):
-            scalers[-1].env = _Tap(inner) if isinstance(inner, gymnasium.Env) else _VectorTap(inner)
-        return scalers[-1].env
+        if not isinstance(inner := scaler.env, _Tap | _VectorTap):
+            scaler.env = _Tap(inner) if isinstance(inner, gymnasium.Env) else _VectorTap(inner)
+        return scaler.env
 
 
 @contextlib.contextmanager

@@ -105,13 +105,23 @@ class _Pool(VectorEnv):
             with _quietly():
                 observation, info = self._pool.reset()
             self._shown = observation, _mask_of(info)
+            self._lost_life = np.zeros(self.num_envs, bool)
             return self._shown
         rows = options["reset_mask"]
-        observation, info = self._pool.reset(rows.nonzero()[0].astype(np.int32))
-        leaves, structure = jax.tree.flatten(self._shown)
-        first = jax.tree.leaves((observation, _mask_of(info)))
-        self._shown = jax.tree.unflatten(structure, replace_rows(leaves, rows, first))
+        # The pool's `reset` begins a new game. Only its next step goes on to the next life.
+        goes_on = rows & self._lost_life
+        if goes_on.any():
+            ids = goes_on.nonzero()[0].astype(np.int32)
+            self._show(goes_on, self._pool.step(np.zeros_like(ids), ids))
+        if (rows := rows & ~goes_on).any():
+            self._show(rows, self._pool.reset(rows.nonzero()[0].astype(np.int32)))
+        self._lost_life = self._lost_life & ~goes_on
         return self._shown
+
+    def _show(self, rows: np.ndarray, result: tuple[Any, ...]) -> None:
+        leaves, structure = jax.tree.flatten(self._shown)
+        first = jax.tree.leaves((result[0], _mask_of(result[-1])))
+        self._shown = jax.tree.unflatten(structure, replace_rows(leaves, rows, first))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         space = self.single_action_space
@@ -122,6 +132,7 @@ class _Pool(VectorEnv):
         observation, reward, terminated, truncated, info = self._pool.step(actions)
         if "terminated" in info:  # Atari's game over, which a time-out in the same step would hide.
             terminated = terminated | (truncated & (info["terminated"] != 0))
+            self._lost_life = terminated & (info["terminated"] == 0)
         self._shown = observation, _mask_of(info)
         return observation, reward, terminated, truncated, info | self._shown[1]
 

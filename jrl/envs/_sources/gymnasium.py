@@ -1,16 +1,22 @@
 """Gymnasium envs, from an id, a factory or a `VectorEnv`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorObservationWrapper
+from gymnasium.vector import (
+    AsyncVectorEnv,
+    AutoresetMode,
+    SyncVectorEnv,
+    VectorEnv,
+    VectorObservationWrapper,
+)
 
 from jrl._common.counts import check_count
 from jrl._common.masks import MASK
+from jrl._common.moments import Moments
 from jrl.batch import Batch
 from jrl.envs._env import Env, check_info_keys, successor
 from jrl.envs._gymnasium.ale import is_ale, with_own_rewards
@@ -19,13 +25,17 @@ from jrl.envs._gymnasium.reader import Recording
 from jrl.envs._gymnasium.vector import Vector
 from jrl.envs._gymnasium.workers import Workers
 from jrl.envs._gymnasium.wrappers import (
+    bypass_normalizer,
+    has_mask_method,
     refuse_envpool,
-    scales_observations,
-    warn_of_scaler,
+    reward_scaler,
     wrappers_of,
 )
 from jrl.envs._host import HostEnv
+from jrl.envs._transforms.normalize import AdoptedNormalizer
 from jrl.specs import Spec
+
+Engine: TypeAlias = Group | Workers | Vector
 
 _VECTOR_OPTIONS = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
 
@@ -43,7 +53,8 @@ def from_gymnasium(
     """Make a host env from Gymnasium.
 
     Discrete values count from 0, whatever the space's `start`. 64-bit data narrows to 32 bits,
-    unless x64 is on; a value that does not fit raises.
+    unless x64 is on; a value that does not fit raises. jrl takes over the work of a
+    `NormalizeObservation` wrapper, so that its statistics end up in the policy.
 
     Args:
         env: A registered id, a function that builds one env, or a `VectorEnv` in any autoreset
@@ -53,8 +64,8 @@ def from_gymnasium(
         check: Compare what the env returns with its spaces on every step, before any cast.
         info_keys: The numbers or flags of the env's `info` to record in `next`, as floats. One is
             NaN in a step whose `info` lacks it.
-        masks: Whether an `action_mask` entry, of the observation or of `info`, says which actions
-            are legal.
+        masks: Whether an `action_mask` entry, of the observation or of `info`, or else a method
+            `action_masks()`, says which actions are legal.
         **kwargs: Passed to `gymnasium.make`, or to the factory.
 
     Examples:
@@ -70,7 +81,7 @@ def from_gymnasium(
                 f"{env} is already built, with {env.num_envs} envs. To choose num_envs, workers "
                 "or the env's options, pass an id or a factory."
             )
-        return GymnasiumEnv(_adopt(env, recording), env.num_envs, check)
+        return GymnasiumEnv(_engine_for(env, recording), env.num_envs, check).with_normalizer()
     num_envs = check_count(1 if num_envs is None else num_envs, "num_envs")
     if workers and check_count(workers, "workers") > num_envs:
         raise ValueError(f"{workers} workers need at least as many envs; num_envs is {num_envs}")
@@ -86,67 +97,91 @@ def from_gymnasium(
             f"expected an id, a factory or a VectorEnv; got {env!r}. "
             "For a single env, pass a function that builds it."
         )
-    engine: Group | Workers = (
-        Workers(make, num_envs, workers, recording) if workers else Group(make, num_envs, recording)
-    )
+    if workers:
+        engine: Engine = Workers([make] * num_envs, workers, recording)
+    else:
+        engine = Group([make() for _ in range(num_envs)], recording)
     built = GymnasiumEnv(engine, num_envs, check)
     if isinstance(env, str):
         built._id, built._keywords = env, kwargs
     else:
         built._keywords = {**built._keywords, **make.keywords}
-    return built
+    return built.with_normalizer()
 
 
-def _adopt(env: VectorEnv, recording: Recording) -> Vector | Group:
+def _engine_for(env: VectorEnv, recording: Recording) -> Engine:
+    core, example = env.unwrapped, None
     if is_ale(env):  # It has no masks, and a reset to look for them would take seconds.
         env, recording = with_own_rewards(env), recording._replace(masks=False)
     if type(env) is SyncVectorEnv and env.observation_mode == "same":
         # It only loops over its envs, and a Group does that sooner.
-        return Group(iter(env.envs).__next__, env.num_envs, recording, close=env.close)
-    vector = Vector(env, recording)
+        return Group(env.envs, recording, close=env.close)
+    if isinstance(core, AsyncVectorEnv):  # Its envs are out of reach, so one more is built.
+        example = core.env_fns[0]()
+        example.close()
+        if _needs_reaching(example, recording):
+            if env is not core:
+                raise ValueError(
+                    f"jrl must reach the normalisers, rewards or masks inside {core}. Leave out "
+                    "the wrappers around it, or pass a factory with workers=."
+                )
+            env.close()
+            return Workers(core.env_fns, env.num_envs, recording)
+    vector = Vector(env, recording, example=example)
     if vector.resets_singly or vector.mode == AutoresetMode.SAME_STEP:
         return vector
-    problem = f"{env} cannot reset one env at a time, so it would report steps that never happened"
-    # Gymnasium's own array-valued envs, such as `make_vec("CartPole-v1")`, have exact twins.
-    spec = env.spec
-    if env is env.unwrapped and spec and str(spec.vector_entry_point).startswith("gymnasium."):
-        options = {k: v for k, v in spec.kwargs.items() if k not in _VECTOR_OPTIONS}
-        if limit := getattr(env, "max_episode_steps", None):
-            options["max_episode_steps"] = limit
-        warnings.warn(
-            f"{problem}. jrl steps {env.num_envs} new copies of '{spec.id}' instead; attributes "
-            "that you set on the env do not carry over. Pass the id to avoid this warning.",
-            stacklevel=3,
-        )
-        env.close()
-        make = functools.partial(gymnasium.make, spec.id, **options)
-        return Group(make, env.num_envs, recording)
-    raise ValueError(f"{problem}. {_advice(env)}")
+    if env is core and str(env.spec and env.spec.vector_entry_point).startswith("gymnasium."):
+        return Group(_single_envs_like(env), recording)
+    # Gymnasium's vector wrappers of observations refuse same-step mode.
+    rejected = any(isinstance(wrapper, VectorObservationWrapper) for wrapper in wrappers_of(env))
+    advice = (
+        "Pass a factory that builds one env, inside the wrappers for single envs."
+        if rejected
+        else "Build it with autoreset_mode=SAME_STEP, or pass an id or a factory."
+    )
+    raise ValueError(
+        f"{env} cannot reset one env at a time, so it would report steps that never happened. "
+        + advice
+    )
 
 
-def _advice(env: VectorEnv) -> str:
-    if scales_observations(env):
-        return (
-            "Take Gymnasium's NormalizeObservation out, and put jrl.envs.NormalizeObservation "
-            "around the result of from_gymnasium."
-        )
-    if any(isinstance(wrapper, VectorObservationWrapper) for wrapper in wrappers_of(env)):
-        # Gymnasium's vector wrappers of observations refuse same-step mode.
-        return "Pass a factory that builds one env, inside the wrappers for single envs."
-    return "Build it with autoreset_mode=SAME_STEP, or pass an id or a factory."
+def _needs_reaching(env: gymnasium.Env, recording: Recording) -> bool:
+    scales = bypass_normalizer([*wrappers_of(env)]) or reward_scaler(env)
+    return bool(scales) or (recording.masks and has_mask_method(env))
+
+
+def _single_envs_like(env: Any) -> list[gymnasium.Env]:
+    """Gymnasium's array-valued envs, such as `make_vec("CartPole-v1")`, have exact twins."""
+    options = {key: x for key, x in env.spec.kwargs.items() if key not in _VECTOR_OPTIONS}
+    if limit := getattr(env, "max_episode_steps", None):
+        options["max_episode_steps"] = limit
+    twins = [gymnasium.make(env.spec.id, **options) for _ in range(env.num_envs)]
+    for twin in twins:  # The user may have changed constants, such as `gravity`.
+        numbers = {k for k, x in vars(twin.unwrapped).items() if isinstance(x, int | float)}
+        vars(twin.unwrapped).update({k: x for k, x in vars(env).items() if k in numbers})
+    env.close()
+    return twins
 
 
 class GymnasiumEnv(HostEnv):
     """The host env around any of the three ways to step copies."""
 
-    def __init__(self, engine: Group | Workers | Vector, num_envs: int, check: bool) -> None:
+    def __init__(self, engine: Engine, num_envs: int, check: bool) -> None:
         self._engine, self._reader = engine, engine.reader
         self.num_envs, self.check = num_envs, check
         self.observation_spec = self._reader.observation.spec
         self.action_spec = self._reader.action.spec
-        self.info_keys, self._keywords = self._reader.info_keys, self._reader.keywords
-        if self._reader.scales_observations:
-            warn_of_scaler()
+        self.info_keys = self._reader.info_keys
+        self._id, self._keywords = self._reader.name, self._reader.keywords
+
+    def with_normalizer(self) -> Env:
+        """This env, inside jrl's stand-in for a `NormalizeObservation` that was bypassed."""
+        if self._reader.scaling is None:
+            return self
+        (mean, variance, count), running, clip = self._reader.scaling
+        # Frames may have been stacked since, on a new first axis.
+        mean, variance = (np.resize(x, self.observation_spec.shape) for x in (mean, variance))
+        return AdoptedNormalizer(self, clip, (Moments(mean, variance, count),), (running,))
 
     @functools.cached_property
     def extras_spec(self) -> Mapping[str, Spec]:  # type: ignore[override]

@@ -1,6 +1,7 @@
 """JaxMARL's teams, with agents as a dict by name."""
 
 import contextlib
+import copy
 import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,7 +31,8 @@ def from_jaxmarl(
 
     An env's `world_state` becomes the observation's `state`. Where it says which actions are
     available, an agent's observation is a dict of `observation` and `action_mask`. JaxMARL has one
-    flag for both kinds of ending: one that comes after the env's `max_steps` is a time-out.
+    flag for both kinds of ending: one that comes after the env's `max_steps` is a time-out, and
+    so is one that MABrax marks as a `truncation`.
 
     Args:
         env: A JaxMARL id, such as `"MPE_simple_spread_v3"`, or a `MultiAgentEnv`.
@@ -54,6 +56,10 @@ def from_jaxmarl(
             f"expected a JaxMARL id or MultiAgentEnv; got {env!r}. Leave JaxMARL's wrappers out: "
             "they restart episodes themselves, which loses the final observation."
         )
+    is_brax = type(getattr(env, "env", None)).__module__.startswith("brax.")
+    if is_brax and env.auto_reset:  # Brax's outermost wrapper would replace the final observation.
+        env = copy.copy(env)
+        env.env = env.env.env
     agents, spaces = list(env.agents), jaxmarl.environments.spaces
     first, example = jax.eval_shape(env.reset, jax.random.key(0))
     if not isinstance(first, Mapping) or not first.keys() >= set(agents):
@@ -77,6 +83,8 @@ def from_jaxmarl(
         seen, after, reward, done, info = env.step_env(key, state[0], action)
         steps, over = state[1] + 1, jnp.asarray(done["__all__"], bool)
         timed_out = jnp.zeros_like(over) if limit is None else over & (steps >= limit)
+        if is_brax:
+            timed_out = info.get("truncation", 0) != jnp.zeros(())
         ended = {a: jnp.logical_or(done[a], over) & ~timed_out for a in agents}
         info = {k: _mean(x) if k in info_keys else x for k, x in info.items()}
         rewards = {agent: reward[agent] for agent in agents}
@@ -94,7 +102,7 @@ def from_jaxmarl(
         team=True,
         reset_period=reset_period,
     )
-    built._id, built._keywords = name, {**built._keywords, **kwargs}
+    built._id, built._keywords = name or type(env).__name__, {**built._keywords, **kwargs}
     return built
 
 

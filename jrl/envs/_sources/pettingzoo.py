@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from jrl._common.masks import MASK
 from jrl.envs._env import Env, check_info_keys
+from jrl.envs._gymnasium.group import as_flag
 from jrl.envs._gymnasium.info import as_number
 from jrl.envs._gymnasium.spaces import Codec
 from jrl.envs._sources.gymnasium import from_gymnasium
@@ -66,6 +67,7 @@ class _Team(gymnasium.Env):
     def __init__(self, make: Callable[[], Any], info_keys: tuple[str, ...], state: bool) -> None:
         self._env = env = make()
         self._info_keys, self._masked = info_keys, False
+        self.jrl_name = getattr(env, "metadata", {}).get("name", type(env).__name__)
         self.render_mode = getattr(env, "render_mode", None)
         if hasattr(env, "agent_iter") or not hasattr(env, "possible_agents"):
             raise TypeError(
@@ -100,8 +102,8 @@ class _Team(gymnasium.Env):
         agents = {
             name: {
                 "reward": float(rewards.get(name, 0.0)),
-                "terminated": bool(terminations.get(name, False)),
-                "truncated": bool(truncations.get(name, False)),
+                "terminated": as_flag(terminations.get(name, False)),
+                "truncated": as_flag(truncations.get(name, False)),
                 "active": name in acting,
             }
             for name in self._names

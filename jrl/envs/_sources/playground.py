@@ -94,7 +94,8 @@ def from_playground(
         render=lambda copy: env.render([copy[0]])[0],
         reset_period=reset_period,
     )
-    built._id, built._keywords = name, {**built._keywords, **kwargs, "randomize": randomize}
+    built._id = name or type(env.unwrapped).__name__
+    built._keywords = {**built._keywords, **kwargs, "randomize": randomize}
     return built
 
 

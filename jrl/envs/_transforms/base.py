@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl.batch import Batch
-from jrl.envs._env import Env, Step
+from jrl.envs._env import Env, Step, reward_spec
 from jrl.envs._host import HostEnv
-from jrl.specs import Box, Spec
+from jrl.specs import Spec
 
 
 class Layer(NamedTuple):
@@ -96,11 +96,6 @@ class RewardTransform(Transform):
 
     def _with_reward(self, next_: Batch, reward: Any) -> Batch:
         return next_ | {"reward": reward, "raw_reward": raw_reward(next_)}
-
-
-def reward_spec() -> Box:
-    """One reward, or a sum of them."""
-    return Box((), jax.dtypes.canonicalize_dtype(float))
 
 
 def raw_reward(next_: Batch) -> Any:

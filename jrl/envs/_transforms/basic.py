@@ -8,9 +8,9 @@ import numpy as np
 
 from jrl._common.counts import check_count
 from jrl.batch import Batch
-from jrl.envs._env import Step
+from jrl.envs._env import Step, reward_spec
 from jrl.envs._returns import LONGEST, OpenEpisodes, count_step
-from jrl.envs._transforms.base import RewardTransform, Transform, raw_reward, reward_spec
+from jrl.envs._transforms.base import RewardTransform, Transform, raw_reward
 from jrl.specs import Box, Discrete, Spec, entries
 
 

@@ -23,7 +23,12 @@ from jrl.training._reports import Row
 from jrl.training._state import RunState
 from jrl.training._store import arrays, buffers, checkpoint, format_1, settings
 from jrl.training._store.checkpoint import Checkpoint
-from jrl.training._store.policy_file import BEST_POLICY_FILE, POLICY_FILE, save_policy
+from jrl.training._store.policy_file import (
+    BEST_POLICY_FILE,
+    POLICY_FILE,
+    save_policy,
+    stored_leaves,
+)
 from jrl.training._store.settings import SETTINGS_FILE
 
 _CHECKPOINTS, _METRICS_FILE = "checkpoints", "metrics.jsonl"
@@ -124,7 +129,7 @@ class Directory(contextlib.ExitStack):
             "buffer": buffers.layout_of(self._plan, state.buffer),
             "buffer_size": 0 if state.buffer is None else int(state.buffer.size),
         }
-        named = arrays.pieces(state) | arrays.pieces({"best": best})
+        named = arrays.pieces(state) | arrays.pieces(best and stored_leaves(best, "best.policy."))
         checkpoint.save(self._path / _CHECKPOINTS, step, named, record)
         if self._writes:
             self._save_policies(policy, best)

@@ -18,7 +18,7 @@ from jrl._common.flat import Flat
 from jrl._common.moments import Moments, Normalizer
 from jrl.collectors import Policy
 from jrl.training._store import changed_defaults, fingerprints, format_1
-from jrl.training._store.arrays import bits_of, is_key, named_leaves
+from jrl.training._store.arrays import bits_of, fill, is_key, named_leaves
 from jrl.training._store.as_json import CUSTOM, spec_from_json
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.npz", "best_policy.npz"
@@ -29,9 +29,7 @@ _TRAINING_ONLY = ("optimizer", "frames")
 
 def save_policy(path: Path, policy: Any, record: dict[str, Any]) -> None:
     """Save a `CompletePolicy`. `record` is its run's."""
-    arrays: dict[str, Any] = {
-        k: _as_numpy(x) for k, x in _by_stored_name(policy, "policy.").items()
-    }
+    arrays: dict[str, Any] = {k: _as_numpy(x) for k, x in stored_leaves(policy).items()}
     header = {
         "format_version": FORMAT_VERSION,
         "began_in_format": record["began_in_format"],
@@ -88,7 +86,7 @@ def load_policy(
     builder = agent or _agent_of(header["settings"], path)
     builder = changed_defaults.as_it_began(builder, changed_defaults.kept_by(header, builder))
     skeleton, nets = _skeleton(builder, header, specs)
-    expected = _by_stored_name(skeleton, "policy." if version > 1 else "")
+    expected = stored_leaves(skeleton, "policy." if version > 1 else "")
     for name in sorted(arrays.keys() | expected.keys()):
         stored, needed = (tree[name].shape if name in tree else None for tree in (arrays, expected))
         if stored != needed and not (name in expected and is_key(expected[name])):
@@ -146,13 +144,20 @@ def _skeleton(agent: agents.Agent, header: dict[str, Any], specs: list[Any]) -> 
     return jax.eval_shape(build)
 
 
-def _by_stored_name(policy: Any, prefix: str) -> dict[str, Any]:
+def stored_leaves(policy: Any, prefix: str = "policy.") -> dict[str, Any]:
     """Its leaves in their order. In a file, each normaliser holds the rest as its `policy`."""
     moments = {}
     for normalizer in policy.normalizers:
         moments |= named_leaves(normalizer.moments, f"{prefix}moments")
         prefix += "policy."
     return named_leaves(policy.policy, prefix.rstrip(".")) | moments
+
+
+def filled(like: Policy, arrays: dict[str, Any], prefix: str, owner: str) -> Policy:
+    """A policy like this one, with the leaves that a checkpoint has under `prefix`."""
+    leaves = stored_leaves(like, prefix)
+    found = fill(arrays, "", leaves, owner)
+    return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in leaves])
 
 
 def _as_numpy(leaf: jax.Array) -> np.ndarray:

@@ -155,8 +155,6 @@ def test_check_looks_at_the_tensor_before_any_cast():
 def test_what_cannot_cross_is_announced():
     with pytest.warns(UserWarning, match="'string' is not a tensor"):
         bridge.from_torchrl(mocks.CountingEnvWithString())
-    with pytest.warns(UserWarning, match="loses each episode's final observation"):
-        bridge.from_torchrl(mocks.AutoResettingCountingEnv(auto_reset=True))
     with pytest.raises(TypeError, match="expected a TorchRL EnvBase"):
         bridge.from_torchrl(toys.Counter())
 

@@ -169,6 +169,8 @@ def test_describe_has_a_wrappers_keywords():
     inner = torch_envs.TransformedEnv(torch_envs.GymEnv("Pendulum-v1", g=2.0))
     keywords = envs.describe(bridge.from_torchrl(inner))["env_keywords"]
     assert (keywords["env_name"], keywords["g"]) == ("Pendulum-v1", 2.0)
+    for env in (inner, torch_envs.SerialEnv(1, pendulum)):
+        assert envs.describe(bridge.from_torchrl(env))["env"] == "Pendulum-v1"
 
 
 def counter(*transforms):
@@ -202,19 +204,85 @@ def test_returns_are_the_envs_own_beneath_reward_scaling(make):
 
 @pytest.mark.filterwarnings("ignore:.*to be deprecated")
 @pytest.mark.parametrize(
-    ("transform", "message"),
+    "transform",
     [
-        (lambda: torch_envs.VecNorm(["observation"]), "statistics of VecNorm stay"),
-        (lambda: torch_envs.VecNormV2(["observation"], ["observation"]), "VecNormV2 stay"),
-        (lambda: torch_envs.ObservationNorm(0, 2, ["observation"]), "ObservationNorm stay"),
-        (lambda: torch_envs.RewardClipping(0, 1), "RewardClipping changes rewards"),
-        (lambda: torch_envs.SignTransform(["reward"]), "SignTransform changes rewards"),
+        lambda: torch_envs.RewardClipping(0, 1),
+        lambda: torch_envs.SignTransform(["reward"]),
+        lambda: torch_envs.VecNorm(["observation", "reward"]),
+        lambda: torch_envs.VecNormV2(["observation", "reward"]),
     ],
 )
-def test_what_stays_in_torch_is_announced(transform, message):
-    for env in (counter(transform()), torch_envs.SerialEnv(2, lambda: counter(transform()))):
-        with pytest.warns(UserWarning, match=message):
-            bridge.from_torchrl(env)
+def test_returns_are_the_envs_own_beneath_transforms_that_lose_it(transform):
+    for inner in (counter(transform()), torch_envs.SerialEnv(2, lambda: counter(transform()))):
+        env = bridge.from_torchrl(inner)
+        assert jrl.evaluate(None, env, episodes=2).tolist() == [6, 6]
+        assert collectors.rollout(env, None, KEY, 3)["next"]["reward"].max() < 3
+        assert "raw_reward" not in inner.observation_spec.keys()  # noqa: SIM118
+
+
+def pendulum(*transforms):
+    tail = torch_envs.RewardSum(), torch_envs.StepCounter(10), torch_envs.DoubleToFloat()
+    inner = torch_envs.GymEnv("Pendulum-v1")
+    return torch_envs.TransformedEnv(inner, torch_envs.Compose(*transforms, *tail))
+
+
+def running():
+    clip = torch_envs.ClipTransform(["observation"], low=-1.5, high=1.5)
+    return pendulum(torch_envs.VecNormV2(["observation"]), clip)
+
+
+def fixed():
+    return pendulum(
+        torch_envs.ObservationNorm(torch.arange(3.0), torch.ones(3) * 4, ["observation"])
+    )
+
+
+def watching(observation, key):
+    return {"action": observation[:, :1] * 0, "seen": observation}
+
+
+@pytest.mark.parametrize(
+    "batched",
+    [lambda make: make(), lambda make: torch_envs.ParallelEnv(1, make)],
+    ids=["single", "parallel"],
+)
+def test_jrl_keeps_the_statistics_of_vec_norm(batched):
+    twin = envs.NormalizeObservation(bridge.from_torchrl(pendulum()), 1.5)
+    with bridge.from_torchrl(batched(running)) as env:
+        found, wanted = (collectors.rollout(e, watching, KEY, 15)["seen"] for e in (env, twin))
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_observation_norm_gives_its_own_values_and_ends_up_in_the_policy():
+    given, plain = fixed(), bridge.from_torchrl(pendulum())
+    env = bridge.from_torchrl(given)
+    scaled, raw = (collectors.rollout(e, watching, KEY, 15)["seen"] for e in (env, plain))
+    np.testing.assert_allclose(scaled, raw * 4 + np.arange(3), atol=1e-5)
+
+    agent = jrl.agents.PPO(hidden=(8,), rollout_steps=16, learning_rate=0.01)
+    policy = jrl.train(agent, env, steps=32, progress=False).policy
+    np.testing.assert_array_equal(jrl.evaluate(policy, env), jrl.evaluate(policy, plain))
+    actions = []
+    for inner in (given, pendulum()):
+        inner.set_seed(0)
+        actions.append(inner.rollout(5, bridge.TorchPolicy(policy, inner))["action"])
+    np.testing.assert_allclose(*actions, atol=1e-5)
+    with pytest.raises(ValueError, match="both the env and the policy normalise"):
+        bridge.TorchPolicy(policy, running())
+
+
+def test_a_transform_that_needs_normalised_observations_is_refused():
+    later = torch_envs.UnsqueezeTransform(-1, in_keys=["observation"])
+    with pytest.raises(ValueError, match="Put the normaliser after that transform"):
+        bridge.from_torchrl(pendulum(torch_envs.VecNormV2(["observation"]), later))
+
+
+def test_a_time_out_whose_final_observation_is_lost_is_refused():
+    inner = torch_envs.GymWrapper(toys.CopyingCounter(), auto_reset=True)
+    env = bridge.from_torchrl(inner)
+    assert collectors.rollout(env, lambda x, key: np.ones(1, int), KEY, 1)["next"]["terminated"]
+    with pytest.raises(ValueError, match="has lost the final observation"):
+        collectors.rollout(env, lambda x, key: np.zeros(1, int), KEY, 3)
 
 
 def test_an_action_on_a_rounded_bound_is_inside_torchrls_spec():

@@ -71,3 +71,19 @@ def test_a_network_that_came_from_torch():
 def test_refusals(policy, message):
     with pytest.raises(ValueError, match=message):
         bridge.to_module(policy, torch.ones(1, 2))
+
+
+def test_a_policy_that_follows_masks_demands_them():
+    env = jrl.envs.from_gymnasium("Taxi-v4", num_envs=4)
+    agent = jrl.agents.PPO(hidden=(8,), rollout_steps=8)
+    policy = jrl.train(agent, env, steps=32, progress=False).policy
+    batch = jrl.collectors.rollout(env, None, jax.random.key(0), 25)
+    observation, mask = batch["observation"], batch["action_mask"]
+    module = bridge.to_module(policy, observation[0])
+    action = module(torch.tensor(observation), torch.tensor(mask)).numpy()
+    np.testing.assert_array_equal(action, policy(observation, action_mask=mask))
+    assert np.take_along_axis(mask, action[..., None], -1).all()
+    with pytest.raises(TypeError, match="action_mask"):
+        module(torch.tensor(observation))
+    with pytest.raises(ValueError, match="trained with action masks"):
+        policy(observation)

@@ -72,18 +72,26 @@ def test_all_forms_give_the_same_batches(mode):
 
 
 def test_the_default_vector_cartpole_is_replaced_by_its_twins():
-    with pytest.warns(UserWarning, match="cannot reset one env at a time"):
-        env = envs.from_gymnasium(gymnasium.make_vec("CartPole-v1", 3, max_episode_steps=4))
-    twins = envs.from_gymnasium("CartPole-v1", 3, max_episode_steps=4)
+    given = gymnasium.make_vec("CartPole-v1", 3, max_episode_steps=4)
+    given.gravity = 1.0
+
+    def twin():
+        env = gymnasium.make("CartPole-v1", max_episode_steps=4)
+        env.unwrapped.gravity = 1.0
+        return env
+
+    env, twins = envs.from_gymnasium(given), envs.from_gymnasium(twin, 3)
     batch = collectors.rollout(env, None, KEY, 64)
     assert batch["next"]["truncated"].sum() == 48
     assert_same(batch, collectors.rollout(twins, None, KEY, 64))
 
 
 def test_a_next_step_env_that_cannot_reset_singly_is_refused():
-    env = gymnasium.wrappers.vector.NormalizeObservation(
-        vector(SyncVectorEnv, AutoresetMode.NEXT_STEP)
-    )
+    class Deaf(gymnasium.vector.VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            return self.env.reset(seed=seed)
+
+    env = Deaf(vector(SyncVectorEnv, AutoresetMode.NEXT_STEP))
     with pytest.raises(ValueError, match="steps that never happened"):
         envs.from_gymnasium(env)
 

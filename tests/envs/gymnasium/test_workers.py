@@ -17,7 +17,7 @@ from tests.envs.adapted import stopping
 from tests.trees import assert_same
 
 KEY = jax.random.key(0)
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)

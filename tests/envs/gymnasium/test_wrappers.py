@@ -47,15 +47,6 @@ def test_a_wrapper_of_ones_own_is_spared_too():
     np.testing.assert_array_equal(next_["reward"], next_["observation"][..., 0])
 
 
-def test_the_advice_for_a_vector_normaliser_works():
-    scaled = wrappers.vector.NormalizeObservation(cartpoles(2))
-    with pytest.raises(ValueError, match=r"out, and put jrl.envs.NormalizeObservation") as error:
-        envs.from_gymnasium(scaled)
-    assert "SAME_STEP" not in str(error.value)
-    env = envs.NormalizeObservation(envs.from_gymnasium(scaled.env))
-    assert collectors.rollout(env, None, KEY, 50)["next"]["done"].any()
-
-
 def test_same_step_mode_is_not_advised_where_a_wrapper_rejects_it():
     inner = AsyncVectorEnv([toys.CopyingCounter], shared_memory=False, context="spawn")
     with pytest.raises(ValueError, match="Pass a factory that builds one env"):
@@ -63,9 +54,83 @@ def test_same_step_mode_is_not_advised_where_a_wrapper_rejects_it():
     inner.close()
 
 
-def test_statistics_that_stay_in_a_wrapper_are_announced():
-    with pytest.warns(UserWarning, match="stay in that wrapper"):
-        envs.from_gymnasium(lambda: wrappers.NormalizeObservation(toys.Counter()))
+def cleanrl_pendulum():
+    """The wrappers of CleanRL's PPO for continuous actions."""
+    env = wrappers.FlattenObservation(gymnasium.make("Pendulum-v1", max_episode_steps=10))
+    env = wrappers.ClipAction(wrappers.RecordEpisodeStatistics(env))
+    env = wrappers.NormalizeObservation(env)
+    env = wrappers.TransformObservation(env, lambda x: np.clip(x, -1.5, 1.5), None)
+    return wrappers.TransformReward(wrappers.NormalizeReward(env), lambda r: np.clip(r, -10, 10))
+
+
+def pendulums():
+    return gymnasium.make_vec("Pendulum-v1", 2, "sync", max_episode_steps=10)
+
+
+@pytest.mark.parametrize(
+    ("make", "clip"),
+    [
+        (lambda: envs.from_gymnasium(cleanrl_pendulum, 2), 1.5),
+        (lambda: envs.from_gymnasium(cleanrl_pendulum, 2, workers=1), 1.5),
+        (lambda: envs.from_gymnasium(AsyncVectorEnv([cleanrl_pendulum] * 2, context="spawn")), 1.5),
+        (lambda: envs.from_gymnasium(wrappers.vector.NormalizeObservation(pendulums())), np.inf),
+    ],
+    ids=["factory", "worker", "async", "vector wrapper"],
+)
+def test_jrl_keeps_the_statistics_of_a_normalising_wrapper(make, clip):
+    def still(observation, key):
+        return np.zeros((2, 1), "f")
+
+    twin = envs.NormalizeObservation(envs.from_gymnasium(pendulums()), clip)
+    with make() as env:
+        found, wanted = (collectors.rollout(e, still, KEY, 25) for e in (env, twin))
+    np.testing.assert_array_equal(found["observation"], wanted["observation"])
+    np.testing.assert_array_equal(found["next"]["observation"], wanted["next"]["observation"])
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["env alone", "agent too"])
+def test_a_policy_trained_under_such_wrappers_scores_alike_without_them(own, tmp_path):
+    agent = jrl.agents.PPO(hidden=(8,), rollout_steps=16, normalize_observations=own)
+    run = jrl.train(
+        agent, envs.from_gymnasium(cleanrl_pendulum), steps=64, directory=tmp_path, progress=False
+    )
+    policy, wrapped = jrl.training.load_policy(tmp_path), envs.from_gymnasium(cleanrl_pendulum)
+    plain = envs.from_gymnasium("Pendulum-v1", max_episode_steps=10)
+    assert len(policy.normalizers) == 1 + own
+    np.testing.assert_array_equal(jrl.evaluate(policy, wrapped), jrl.evaluate(run.policy, plain))
+    actions = [collectors.rollout(env, policy, KEY, 5)["action"] for env in (wrapped, plain)]
+    np.testing.assert_array_equal(*actions)
+
+
+def test_a_frozen_wrapper_gives_its_own_values_beneath_a_frame_stack():
+    def make():
+        env = wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"), epsilon=0.5)
+        env.obs_rms.mean, env.obs_rms.var = np.arange(4.0), np.arange(4.0)
+        env.update_running_mean = False
+        return wrappers.FrameStackObservation(env, 3)
+
+    env = envs.from_gymnasium(make)
+    batch = collectors.rollout(env, None, KEY, 5)
+    alone = make()
+    alone.reset(seed=env.env._engine.envs[0].np_random_seed)
+    wanted = [alone.step(int(action))[0] for action in batch["action"][:, 0]]
+    np.testing.assert_allclose(batch["next"]["observation"][:, 0], wanted, rtol=1e-5)
+
+
+def test_a_wrapper_that_needs_normalised_observations_is_refused():
+    def make():
+        return wrappers.TransformObservation(
+            wrappers.NormalizeObservation(toys.Counter()), np.tanh, None
+        )
+
+    with pytest.raises(ValueError, match="Put NormalizeObservation outside that wrapper"):
+        envs.from_gymnasium(make)
+
+
+def signed_counter():
+    """As scripts for Atari have it: the score is recorded, and then the reward is changed."""
+    steady = wrappers.TransformAction(toys.CopyingCounter(), lambda action: 0, None)
+    return wrappers.TransformReward(wrappers.RecordEpisodeStatistics(steady), lambda r: 0.5)
 
 
 def scaled_counter():
@@ -78,6 +143,7 @@ def scaled_counter():
     "make",
     [
         lambda: envs.from_gymnasium(scaled_counter, 2),
+        lambda: envs.from_gymnasium(signed_counter, 2),
         lambda: envs.from_gymnasium(SyncVectorEnv([scaled_counter] * 2)),
     ],
 )

@@ -157,3 +157,9 @@ def test_ale_with_hidden_options_warns_of_clipping():
 def test_what_ale_cannot_do_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         envs.from_gymnasium(ale("Pong", 2, **options))
+
+
+def test_a_pools_game_goes_on_after_a_lost_life():
+    with envs.from_envpool("Breakout-v5", episodic_life=True, info_keys="lives") as env:
+        next_ = play(env, 200, action=1)
+    assert next_["lives"][next_["terminated"]][:6].tolist() == [4, 3, 2, 1, 0, 4]

@@ -111,3 +111,15 @@ def test_what_cannot_be_adapted_is_refused():
         envs.from_jaxmarl(Counter(), max_steps=3)
     with pytest.raises(ValueError, match=r"info\['won'\] is missing"):
         collectors.rollout(envs.from_jaxmarl(Counter(), info_keys=("won",)), None, KEY, 1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_mabrax_times_out_with_its_true_final_observation():
+    def second_step(limit):
+        env = envs.from_jaxmarl("hopper_3x1", episode_length=limit)
+        return collectors.rollout(env, None, KEY, 2)["next"]
+
+    cut, whole = second_step(2), second_step(3)
+    assert cut["truncated"].ravel().tolist() == [False, True]
+    assert not cut["terminated"].any()
+    assert_allclose(cut["observation"]["agent_0"], whole["observation"]["agent_0"], atol=1e-5)

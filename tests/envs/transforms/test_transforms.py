@@ -53,7 +53,7 @@ def test_frames_never_cross_episodes_even_under_an_outer_limit(env):
 def test_observations_are_standardised_by_all_that_was_acted_on(env):
     seen = rollout(env, blind)
     batch = rollout(envs.NormalizeObservation(env, clip=1.5), blind)
-    moments = gymnasium.wrappers.utils.RunningMeanStd(shape=(2,))
+    moments = gymnasium.wrappers.utils.RunningMeanStd(epsilon=0, shape=(2,))
     for t in range(6):
         moments.update(seen["observation"][t].astype(float))
 
@@ -71,7 +71,7 @@ def test_observations_are_standardised_by_all_that_was_acted_on(env):
 def test_rewards_are_scaled_by_the_deviation_of_the_discounted_return(env, raw):
     next_ = rollout(envs.NormalizeReward(env, gamma=0.5))["next"]
     np.testing.assert_array_equal(next_["raw_reward"], raw["next"]["reward"])
-    moments, discounted = gymnasium.wrappers.utils.RunningMeanStd(), np.zeros(2)
+    moments, discounted = gymnasium.wrappers.utils.RunningMeanStd(epsilon=0), np.zeros(2)
     for reward, done, scaled in zip(
         next_["raw_reward"], next_["done"], next_["reward"], strict=True
     ):
