@@ -46,12 +46,8 @@ def main(
     """
     dataset, key = jrl.datasets.load(path), jax.random.key(run.seed)
     training, held_out = dataset.split(key)
-    statistics = training.statistics()
-    seen, unseen = (
-        part.normalize_observations(statistics).windows(history, horizon).to_device()
-        for part in (training, held_out)
-    )
-    agent = Cloning(horizon=horizon)
+    seen, unseen = (part.windows(history, horizon).to_device() for part in (training, held_out))
+    agent = Cloning(horizon=horizon, normalize_observations=True)
     state = jrl.train(
         agent,
         seen,
@@ -61,7 +57,7 @@ def main(
         action_spec=dataset.action_spec,
     ).state.agent
     for name, windows in (("training", seen), ("held-out", unseen)):
-        error, _ = agent.loss(state, windows.sample(key, 4096), key)
+        error = agent.validate(state, windows.sample(key, 4096), key)
         print(f"Squared error on {name} windows: {error:.4f}")
 
 

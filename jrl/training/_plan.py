@@ -259,7 +259,7 @@ def _equal(value: Any, default: Any) -> bool:
 
 
 def is_normalized(data: Any) -> bool:
-    return isinstance(data, Dataset) and data.observations_normalized
+    return isinstance(data, Dataset | DeviceDataset) and data.observations_normalized
 
 
 def _refuse_normalized(data: Any, name: str) -> None:

@@ -56,6 +56,9 @@ def test_an_offline_policy_carries_its_scaler(tmp_path):
 
     with pytest.raises(ValueError, match="normalize_observations=True"):
         train(agent, data.normalize_observations(), steps=500)
+    on_device = data.normalize_observations().select([0]).to_device()
+    with pytest.raises(ValueError, match="normalize_observations=True"):
+        train(agent, on_device, steps=500, action_spec=data.action_spec)
 
 
 class Watching(DQN):

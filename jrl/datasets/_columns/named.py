@@ -1,6 +1,5 @@
 """From named columns to steps, for every format that has such columns."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -95,23 +94,29 @@ def _with_endings(
     """Find the episodes' ends, and refuse unread columns that cast doubt on them."""
     final, recorded = data["final"], columns.lengths is not None
 
-    def unread(names: list[str]) -> Iterator[tuple[str, np.ndarray]]:
-        for name in () if recorded else names:
-            if (column := _numbers(columns, name, _scalar_shapes(len(final)))) is not None:
-                yield name, np.ravel(column if time.rows is None else column[time.rows])
+    shapes = _scalar_shapes(len(final))
+    unused = [] if recorded else [name for name in unused if columns.shape(name) in shapes]
+
+    def numbers(name: str) -> Any:
+        if (column := _numbers(columns, name)) is None:
+            return None
+        return np.ravel(column if time.rows is None else column[time.rows])
 
     flags = {key: data[key] for key in roles.FLAGS if key in data}
     if final.any():  # A flag beside the final observation is that of the step that led there.
         flags = {key: (x & ~final) | np.roll(x & final, -1) for key, x in flags.items()}
     if not recorded and (time.complete or final.any()):
         _check_places(columns, flags, final, data.get("unrewarded"), time)
-    flag_like = dict(unread(list(filter(endings.is_flag_name, unused))))
+    flag_like = {
+        x: n for x in filter(endings.is_flag_name, unused) if (n := numbers(x)) is not None
+    }
     no_flags = [role for role in absent if role in roles.FLAGS]
     evidence = endings.Evidence(flags, no_flags, flag_like, final, time.complete, recorded)
     steps, causes = endings.find(steps, evidence, options.max_episode_steps)
-    if "env" not in (*absent, *time.roles) and "next" not in steps.stored:
-        for name, column in unread(unused):
-            order.refuse_turns(name, column, steps.ends | np.roll(final, -1))
+    if "next" not in steps.stored:  # Otherwise the next observations have confirmed the order.
+        ends = steps.ends | np.roll(final, -1)
+        for name in unused:
+            order.refuse_unread(columns, name, numbers(name), time, ends, (*absent, *time.roles))
     return steps, causes
 
 
@@ -150,10 +155,8 @@ def _only_flag(columns: Columns, role: str, names: list[str]) -> str:
     return names[0]
 
 
-def _numbers(columns: Columns, name: str, shapes: Any) -> Any:
-    """A column without a role, if it holds numbers and has one of these shapes."""
-    if columns.shape(name) not in shapes:
-        return None
+def _numbers(columns: Columns, name: str) -> Any:
+    """A column without a role, if it holds numbers."""
     try:
         return _read(columns, name)
     except DatasetError:
@@ -165,7 +168,7 @@ def _numbers(columns: Columns, name: str, shapes: Any) -> Any:
 def _infos(columns: Columns, unused: list[str], size: int) -> dict[str, Any]:
     """The other numeric columns that have a row for each step."""
     shapes = {name: columns.shape(name) for name in unused if not name.startswith("metadata/")}
-    found = {x: _numbers(columns, x, [s]) for x, s in shapes.items() if s and s[0] == size}
+    found = {x: _numbers(columns, x) for x, s in shapes.items() if s and s[0] == size}
     return {name: column for name, column in found.items() if column is not None}
 
 

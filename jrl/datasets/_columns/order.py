@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,8 @@ from jrl.datasets._columns import values
 from jrl.datasets._errors import hint
 from jrl.datasets._io.source import Columns
 
+_ENV_NAME = re.compile(r"(env|environment|worker|actor|robot|rank|process)(_?(id|idx|index|name))?")
+_TIME_NAME = re.compile(r"t|time|time_?stamp|(global_|env_|time_)?steps?|frame|tick")
 _TELL_APART = (
     "If several envs were logged, name their column as 'env' in columns=. If ids are used again, "
     "give 'episode' a list of columns that tells them apart."
@@ -63,22 +65,53 @@ def find(
     return Order(None if in_order else rows, np.append(cuts, True), complete, roles)
 
 
-def refuse_turns(name: str, column: np.ndarray, ends: np.ndarray) -> None:
-    """Refuse an unread column that counts round and round within episodes, as envs' ids do."""
-    count = int(np.argmax(column[1:] == column[0])) + 1 if len(column) > 1 else 0
-    if column[0] not in (0, 1) or not 2 <= count <= len(column) // 2:
+def refuse_unread(
+    columns: Columns,
+    name: str,
+    numbers: np.ndarray | None,
+    time: Order,
+    ends: np.ndarray,
+    settled: Collection[str],
+) -> None:
+    """Refuse an unread column which suggests that rows do not follow each other in time.
+
+    Args:
+        numbers: Its values in time order, unless it holds text.
+        settled: The roles that a column has, or that the user says none has.
+    """
+    is_env, is_time = (bool(x.fullmatch(name.lower())) for x in (_ENV_NAME, _TIME_NAME))
+    if numbers is None and not (is_env or is_time):
         return
+    column = columns.labels(name).ravel() if numbers is None else numbers
+    column = column[time.rows] if numbers is None and time.rows is not None else column
+    before, after = column[:-1][~ends[:-1]], column[1:][~ends[:-1]]
+    if "env" not in settled and (
+        (is_env and (before != after).any()) or _takes_turns(column, ends)
+    ):
+        role, doubt = "env", "changes within episodes, as if several envs were logged together"
+    elif "step" not in settled and is_time and 2 * np.sum(after < before) > len(before):
+        role, doubt = "step", "mostly falls within episodes, as if the newest row came first"
+    else:
+        return
+    raise ValueError(
+        f"'{name}' {doubt}. If so, add '{role}': '{name}' to columns=. If not, add '{role}': None."
+    )
+
+
+def _takes_turns(column: np.ndarray, ends: np.ndarray) -> bool:
+    """Whether it counts round and round within episodes, as the ids of a vector env do."""
+    if len(column) < 4 or column[0] not in (0, 1):
+        return False
+    count = int(np.argmax(column[1:] == column[0])) + 1
+    if not 2 <= count <= len(column) // 2:
+        return False
     turns = np.arange(len(column)) % count
-    if (column == column[0] + turns).all() and not ends[turns == count - 1].all():
-        raise ValueError(
-            f"'{name}' counts to {column[count - 1]:g} again and again, as if {count} envs took "
-            f"turns. If they did, add 'env': '{name}' to columns=. If not, add 'env': None."
-        )
+    return bool((column == column[0] + turns).all() and not ends[turns == count - 1].all())
 
 
 def _holds_ids(columns: Columns, name: str) -> bool:
     """Ids are text or whole numbers, unlike an episode's return or an env's setting."""
-    labels = np.unique(columns.labels(name)).tolist()
+    labels = set(columns.labels(name).ravel().tolist())
     fractions = sum(bool(re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", str(label))) for label in labels)
     return 2 * fractions <= len(labels)
 
@@ -90,6 +123,8 @@ def _identities(columns: Columns, choice: Any, role: str, size: int) -> np.ndarr
         labels = columns.labels(name).reshape(-1)
         if len(labels) != size:
             raise ValueError(f"'{name}' has {len(labels):,} values for {size:,} rows")
+        if labels.dtype == object:
+            labels = np.array(["" if x is None or x != x else str(x) for x in labels], object)
         is_text = labels.dtype.kind in "OTU"
         if (blank := labels == "" if is_text else labels != labels).any():
             raise ValueError(f"'{name}' names no {role} in {columns.place(int(blank.argmax()))}")
@@ -161,11 +196,11 @@ def _breaks(
     wrong = restarts & (by_id | (steps[rows[1:]] - steps.min() > is_clock * stride / 2))
     if wrong.any() or (restarts.any() and not len(forward)):
         first, second = rows[(wrong if wrong.any() else restarts).argmax() :][:2].tolist()
-        advice = "" if by_id else " Rows in another order need a column 'episode'."
+        advice = "" if by_id else " Rows that are not oldest first need a column 'episode'."
         raise ValueError(
             f"'{name}' is {steps[first]:g} in {columns.place(first)} and {steps[second]:g} in "
-            f"{columns.place(second)}, which neither goes on nor starts an episode. {_TELL_APART}"
-            f"{advice} If it counts no steps, add 'step': None."
+            f"{columns.place(second)}, which neither goes on nor starts an episode.{advice} "
+            f"{_TELL_APART} If it counts no steps, add 'step': None."
         )
     # A clock that ticks evenly, or nearly so, shows where rows are missing.
     is_even = 2 * np.count_nonzero(np.abs(forward - stride) < stride / 4) >= len(forward)

@@ -49,7 +49,10 @@ def check(given: Any) -> None:
         if role not in CONVENTIONAL:
             raise ValueError(f"'columns' has the key {role!r}; expected any of {[*CONVENTIONAL]}")
         leaves = jax.tree.leaves(choice)
-        if choice is not None and not (leaves and all(isinstance(x, str) for x in leaves)):
+        are_names = leaves and all(isinstance(x, str) for x in leaves)
+        if choice is not None and (
+            not are_names or (isinstance(choice, Mapping) and role not in NESTED)
+        ):
             raise TypeError(f"columns[{role!r}] is {choice!r}; expected names of columns")
 
 

@@ -117,7 +117,7 @@ class CsvTable(Columns):
     @functools.cached_property
     def _decimal_mark(self) -> str | None:
         """The one that the first rows show. Semicolons between cells hint at decimal commas."""
-        cells = (cell.strip() for cell in self._cells[:_CELLS_AT_ONCE].flat)
+        cells = (cell.strip() for row in self._cells[:_CELLS_AT_ONCE] for cell in row.tolist())
         matches = (_DECIMAL.fullmatch(x) for x in cells if not _THOUSANDS.fullmatch(x))
         shown = {match[1] for match in matches if match}
         if self._separator == ";":

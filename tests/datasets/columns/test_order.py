@@ -141,8 +141,9 @@ def test_envs_that_take_turns():
     assert successors({"env": turns} | flags) == expected
     assert successors({"worker": turns} | flags, env="worker") == expected
     assert len(successors({"player": turns} | flags, env=None)) == 5
-    with pytest.raises(DatasetError, match="'worker' counts to 1 again and again"):
-        successors({"worker": turns} | flags)
+    for unread in ({"player": turns}, {"worker": list("aabbaa")}):
+        with pytest.raises(DatasetError, match="as if several envs were logged together"):
+            successors(unread | flags)
     with pytest.raises(DatasetError, match=r"'step' is 0 in row 0 and 0 in row 1|is 1 in row 2"):
         successors({"step": [0, 0, 1, 1, 2, 2]} | flags)
     with pytest.raises(DatasetError, match="returns to an earlier value in row 4"):
@@ -152,6 +153,19 @@ def test_envs_that_take_turns():
 @pytest.mark.parametrize("durations", [[0.03, 0.01, 0.02, 0.04], [17, 16, 17, 15], [1, 1, 1, 1]])
 def test_a_column_that_counts_no_steps_leaves_the_order_alone(durations):
     assert successors({"episode": [0] * 4, "timestep": durations}) == [(0, 1), (1, 2), (2, 3)]
+
+
+def test_an_unread_time_that_falls_is_refused():
+    table = {"episode": [0] * 3, "t": [2, 1, 0]}
+    with pytest.raises(DatasetError, match="as if the newest row came first"):
+        successors(table)
+    assert successors(table, step="t") == [(2, 1), (1, 0)]
+    assert successors(table, step=None) == [(0, 1), (1, 2)]
+
+
+def test_a_missing_id_is_named():
+    with pytest.raises(DatasetError, match="'episode' names no episode in row 2"):
+        successors({"episode": np.array(["a", "a", None, "b"], object)})
 
 
 def test_a_clock_that_may_be_out_of_order_must_be_named():
