@@ -23,6 +23,10 @@ class Cloning(jrl.agents.OfflineAgent):
         head = jrl.networks.MLP(encoder.out_features, size, hidden=self.hidden, rngs=rngs)
         return jrl.Networks(actor=nnx.Sequential(encoder, head))
 
+    def observe(self, state: jrl.agents.AgentState, batch: Any) -> jrl.agents.AgentState:
+        """Show the normaliser whole windows, without their masks of padding."""
+        return super().observe(state, {"observation": batch["observation"]})
+
     def loss(self, state: jrl.agents.AgentState, batch: Any, key: jax.Array) -> Any:
         chunk, real = (
             batch["action"][:, -self.horizon :],
