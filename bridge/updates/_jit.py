@@ -13,6 +13,7 @@ from bridge.updates._executable import Executable
 from bridge.updates._graph import NotReplayableError
 from bridge.updates._program import Program
 from bridge.updates._recording import Recording
+from bridge.updates._rewrites import scans_as_loops
 from bridge.updates._state import Change, State
 from bridge.updates._trees import Structure, flatten, nodes, objects
 from bridge.updates._walk import Slot, Walk
@@ -185,9 +186,10 @@ class _Jitted:
 
         token = _RUNNING.set(self)
         try:
-            if recording:
-                return recording.run(watched, call.values)
-            return watched(*call.args, **call.kwargs)
+            with scans_as_loops():
+                if recording:
+                    return recording.run(watched, call.values)
+                return watched(*call.args, **call.kwargs)
         finally:
             _RUNNING.reset(token)
 

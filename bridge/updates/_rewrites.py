@@ -4,11 +4,13 @@ torch makes a program's random draws before it starts, so no draw may depend on 
 Those that would are split into plain noise and arithmetic, as torch's own kernels split them.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.scan import _fake_scan
 
 # Draws that depend only on shapes and Python numbers.
 DRAWS = {
@@ -27,6 +29,17 @@ def rewrite_of(operation: Any, given: Mapping[str, Any]) -> Callable[..., Any] |
         if any(map(is_mask, indices)) and not (is_fill and not given["accumulate"]):
             return lambda x, indices, *rest: operation(x, [*_without_masks(indices)], *rest)
     return _REWRITES.get(name)
+
+
+@contextlib.contextmanager
+def scans_as_loops() -> Iterator[None]:
+    """torch's `scan` compiles its step, which would hide that code and the values that it reads."""
+    operations: Any = torch._higher_order_ops
+    scan, operations.scan = operations.scan, _fake_scan
+    try:
+        yield
+    finally:
+        operations.scan = scan
 
 
 def is_mask(index: Tensor | None) -> bool:
@@ -83,5 +96,6 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "equal.default": lambda x, y: x.shape == y.shape and bool((x == y).all()),
     "masked_select.default": lambda *both: Tensor.__getitem__(*torch.broadcast_tensors(*both)),
     "multinomial.default": _multinomial,
+    "select_copy.int": lambda x, *place: x.select(*place).clone(),
     "native_dropout.default": _dropout,
 }

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictParams
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -215,11 +215,19 @@ class Walk:
         if isinstance(attributes := getattr(owner, "__dict__", None), dict):
             self.containers.append((name, attributes, lambda: {*self._readable(owner, attributes)}))
             for key in self._readable(owner, attributes):
-                self._visit(Slot(attributes, key, f"{name}.{key}"))
+                if key == "_param_td" and type(attributes[key]) is TensorDict:
+                    self._enter_parameters(name, attributes)
+                else:
+                    self._visit(Slot(attributes, key, f"{name}.{key}"))
         for base in (x for x in type(owner).__mro__ if "__slots__" in vars(x)):
             for key in self._readable(owner, vars(base)):
                 if type(vars(base)[key]) is types.MemberDescriptorType:
                     self._visit(Slot(owner, key, f"{name}.{key}", getattr, setattr))
+
+    def _enter_parameters(self, name: str, attributes: dict[str, Any]) -> None:
+        """A functional call gives a `TensorDictParams` new TensorDicts of the same tensors."""
+        self._pending += _entries(attributes["_param_td"], name)
+        self.summaries.append((name, lambda: _ids(attributes["_param_td"])))
 
     def _enter_class(self, kind: type) -> None:
         attributes = vars(kind)
@@ -287,6 +295,22 @@ class Walk:
 
 def _identity(key: Any) -> Any:
     return key if type(key) in _ATOMS else id(key)
+
+
+def _items(value: Any) -> dict[str, Any] | None:
+    value = value._param_td if type(value) is TensorDictParams else value
+    return value._tensordict if type(value) is TensorDict else None
+
+
+def _entries(value: Any, name: str) -> list[tuple[str, Any]]:
+    if (items := _items(value)) is None:
+        return [(name, value)]
+    return [x for key, part in items.items() for x in _entries(part, f"{name}.{key}")]
+
+
+def _ids(value: Any) -> Any:
+    items = _items(value)
+    return id(value) if items is None else {key: _ids(part) for key, part in items.items()}
 
 
 def _item_name(name: str, key: Any) -> str:

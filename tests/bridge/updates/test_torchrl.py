@@ -119,6 +119,42 @@ def test_recurrent_modules(kind, resets):
     compare(script, programs=1)
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_teams_network_and_a_weight_that_the_script_replaces(shared):
+    def script(jit):
+        net = modules.MultiAgentMLP(3, 2, 4, centralized=False, share_params=shared, num_cells=[4])
+        q = modules.QValueActor(net, action_space="categorical")
+        loss = objectives.DQNLoss(q, action_space="categorical", delay_value=False)
+        adam = torch.optim.Adam(loss.parameters(), 0.01)
+
+        @jit
+        def update(batch):
+            (total := loss(batch)["loss"]).backward()
+            adam.step()
+            adam.zero_grad()
+            return total.item()
+
+        totals = [update(sequences(0.3)[:, :4]) for _ in range(7)]
+        key = next(iter(loss.value_network_params.keys(True, True)))
+        with loss.value_network_params.unlock_():
+            loss.value_network_params[key] = nn.Parameter(loss.value_network_params[key] + 1)
+        return totals, [update(sequences(0.3)[:, :4]) for _ in range(4)]
+
+    compare(script)
+
+
+def test_a_flow_policy_that_integrates_by_scan():
+    def script(jit):
+        flow = modules.FlowMatchingPolicy(nn.Linear(6, 2), action_dim=2, num_steps=3)
+        actor = modules.OneStepPolicy(nn.Linear(5, 2), action_dim=2)
+        critic = modules.ValueOperator(modules.MLP(5, 1, num_cells=[4]), ["observation", "action"])
+        batches = [sequences(0.3)[0] for _ in range(7)]
+        batches = [x.set("action", torch.rand(len(x), 2)) for x in batches]
+        return train(jit, objectives.FQLLoss(flow, actor, critic), batches)
+
+    compare(script, programs=1)
+
+
 def test_padding_by_episode_is_refused_with_the_way_out():
     torch.manual_seed(0)
     batches = [sequences(0.4) for _ in range(30)]
