@@ -1,13 +1,17 @@
 """Refusing a converted loss whose module has changed since, as a schedule would change it."""
 
 import contextlib
+import inspect
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
+from tensordict import TensorDictBase
+from torch import Tensor, nn
 
-from bridge.modules._buffers import Buffers
+from bridge.modules._buffers import Buffers, all_modules
+from bridge.modules._distributions import library_name
+from bridge.modules._network import depends_on_mode
 
 _WAY_OUT = "Convert it again, or run the update with bridge.jit, which follows such changes."
 _LATEST: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -19,7 +23,7 @@ def settings_of(loss: Any, *, private: bool = False) -> dict[str, Any]:
     if (estimator := loss._value_estimator) is not None:
         found["value_estimator"] = type(estimator)
     for owner in (loss,) if estimator is None else (loss, estimator):
-        plain = {name: x for name, x in vars(owner).items() if private or name[0] != "_"}
+        plain = {name: x for name, x in _attributes(owner).items() if private or name[0] != "_"}
         for name, value in (plain | owner._buffers).items():
             if isinstance(value, Tensor):
                 found[name.lstrip("_")] = value.tolist()
@@ -28,6 +32,32 @@ def settings_of(loss: Any, *, private: bool = False) -> dict[str, Any]:
         found |= {f"tensor_keys.{name}": key for name, key in vars(owner.tensor_keys).items()}
     # TorchRL fills the key lists in when it likes, and α counts among the weights.
     return {k: x for k, x in found.items() if k not in ("training", "in_keys", "log_alpha")}
+
+
+def own_classes(module: Any) -> list[type]:
+    """Those of its classes that the user wrote."""
+    kinds = (kind for kind in type(module).__mro__ if issubclass(kind, nn.Module))
+    return [kind for kind in kinds if library_name(kind) is None]
+
+
+def has_own_code(loss: Any) -> bool:
+    """Whether it has a method of the user's, which may read any entry of a batch."""
+    members = (pair for kind in own_classes(loss) for pair in vars(kind).items())
+    return any(name[:2] != "__" and inspect.isroutine(x) for name, x in members)
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    """With the defaults that a user's class gives them."""
+    return {k: x for owner in (*own_classes(module)[::-1], module) for k, x in vars(owner).items()}
+
+
+def _layer_settings(layer: nn.Module) -> dict[str, Any]:
+    """What a network's recording has taken as fixed, in one of its modules."""
+    public = {name: x for name, x in _attributes(layer).items() if name[0] != "_"}
+    public |= {name: repr(x) for name, x in (public.get("distribution_kwargs") or {}).items()}
+    public["training"] = layer.training and depends_on_mode(layer)
+    public |= {f"{k}.requires_grad": x.requires_grad for k, x in layer.named_parameters("", False)}
+    return {name: x for name, x in public.items() if isinstance(x, int | float | str)}
 
 
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
@@ -43,6 +73,9 @@ class Watch:
         self._buffers, self._written_since_change = Buffers(), False
         self._overridden: set[str] = set()
         self._buffers.note(module, buffers)
+        others = (module, module._value_estimator)
+        layers = (x for x in all_modules(module) if not isinstance(x, TensorDictBase))
+        self._layers = [(weakref.ref(x), _layer_settings(x)) for x in layers if x not in others]
         _LATEST[module] = weakref.ref(self)
 
     def __call__(self, overrides: Collection[str], *, remember: bool = True) -> None:
@@ -63,6 +96,13 @@ class Watch:
                     f"the {type(module).__name__}'s '{name}' is {now[name]}, but was "
                     f"{self._settings[name]} when it was converted. {_WAY_OUT} Those in "
                     "loss.options can also be passed as keywords to each call of the loss."
+                )
+        for reference, before in self._layers:
+            now = before if (layer := reference()) is None else _layer_settings(layer)
+            for name in changed_settings(before, now):
+                raise ValueError(
+                    f"in the {type(module).__name__}, a {type(layer).__name__}'s '{name}' is "
+                    f"{now[name]}, but was {before[name]} when it was converted. {_WAY_OUT}"
                 )
 
     def _check_buffers(self, module: Any) -> None:

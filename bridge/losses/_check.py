@@ -17,10 +17,11 @@ from torch import Tensor
 from bridge.data._conversion import to_jax, to_torch
 from bridge.losses import _trial
 from bridge.losses._causes import ACCEPT, Difference, deliberate_differences, likely_causes
-from bridge.losses._changes import changed_settings, settings_of
+from bridge.losses._changes import changed_settings, has_own_code, settings_of
 from bridge.losses._loss import BATCH_EXTRAS, MASKS, ConvertedLoss, Extra
 from bridge.losses._weights import weights_of_loss
 from bridge.modules._network import QUICKLY, full_precision
+from bridge.modules._roles import as_key
 from jrl._common.fixed import Fixed
 
 # A term's or an entry's values, or with a weight's name the term's gradient for that weight.
@@ -54,6 +55,10 @@ def checked(
         if estimator and "value" in loss.bootstraps:
             estimator = dataclasses.replace(estimator, refusal=_refused_estimates(check))
     layout = dataclasses.replace(loss.layout, refusals=tuple(refusals.items()))
+    if has_own_code(module):
+        flags = {("next", name) for name in ("done", "terminated", "truncated")}
+        tried = frozenset(map(as_key, example.keys(True, True))) | flags
+        layout = dataclasses.replace(layout, checked=tried)
     for key, theirs in layout.entries:
         if key in BATCH_EXTRAS and theirs in example:
             layout.check(key, theirs, tuple(example[theirs].shape), tuple(example.shape))

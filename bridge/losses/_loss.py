@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jrl import estimators
 from jrl._common.fixed import as_leaves
-from jrl.batch import MASK_KEYS, Batch, Shape, padding_mask, per_sample
+from jrl.batch import MASK_KEYS, Batch, Shape, key_name, padding_mask, per_sample
 from jrl.losses import Loss, Nets
 from jrl.networks import Networks
 
@@ -22,6 +22,7 @@ BATCH_EXTRAS = (*MASKS, ("priority_weight",), ("steps_to_next_obs",))
 USE_JIT = "bridge.jit runs an update with the module itself."
 
 _MIN_STD = 1e-4
+_BOOKKEEPING = ("collector", "index", "td_error")  # Collectors, buffers and losses add these.
 _STATIC = {"static": True}
 
 
@@ -36,6 +37,7 @@ class Layout:
         rank: The number of axes that the first observation has after the batch's.
         team: The axes that samples have after the batch's, such as one for the agents.
         refusals: Optional entries with which the loss differs from its module, and how.
+        checked: For a subclass, which may read any entry, those that it has been compared with.
     """
 
     observation: tuple[Key, ...]
@@ -44,9 +46,12 @@ class Layout:
     rank: int
     team: Shape
     refusals: tuple[tuple[Extra, str], ...] = ()
+    checked: frozenset[Key] | None = None
 
     def __call__(self, batch: Batch, successor: bool) -> Batch:
         """A batch with jrl's keys. Without `successor` it has nothing under `next`."""
+        if self.checked is not None:
+            self._refuse_unchecked(batch, self.checked)
         ours: Batch = {}
         for root in ((), ("next",)) if successor else ((),):
             for key in self.observation:
@@ -73,6 +78,17 @@ class Layout:
         each = bool(self.team) and shape not in (batch_shape, (*batch_shape, 1))
         if refusal := dict(self.refusals).get((key, each)):
             raise ValueError(f"the batch has '{'.'.join(theirs)}', and with it {refusal} {USE_JIT}")
+
+    def _refuse_unchecked(self, batch: Batch, checked: frozenset[Key]) -> None:
+        read = {root + key for root in ((), ("next",)) for key in self.observation}
+        known = checked | read | {theirs for _, theirs in self.entries}
+        for path, _ in jax.tree.leaves_with_path(batch):
+            key = tuple(key_name([part]) for part in path)
+            if key not in known and key[0] not in _BOOKKEEPING:
+                raise ValueError(
+                    f"the batch has '{'.'.join(key)}' and the example did not, so it is not known "
+                    "whether the loss's subclass reads it. Convert on an example that has it."
+                )
 
     def _for_each_agent(self, x: Any, shape: Shape) -> Any:
         if not self.team or jnp.shape(x) not in (shape, (*shape, 1)):

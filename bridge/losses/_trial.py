@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bridge.data._conversion import to_torch
-from bridge.losses._loss import ConvertedLoss, Key
+from bridge.losses._changes import has_own_code
+from bridge.losses._loss import ConvertedLoss, Key, Layout
 from bridge.modules._roles import as_key, stages_of
 from jrl import losses
 from jrl.batch import Shape, key_name
@@ -103,6 +104,8 @@ def transitions(
     stale = [root + keys[key] for root in ((), ("next",)) for key in layout.optional]
     stale.append(as_key(getattr(module.tensor_keys, "priority", "td_error")))
     td = _rows_like(example.exclude(*stale), _rank(loss, example))
+    if has_own_code(module):
+        _vary_unread(td, layout)
     for key in layout.observation:
         td["next", *key] = td.get(("next", *key), td[key])
     for key in (root + key for root in ((), ("next",)) for key in layout.observation):
@@ -145,6 +148,15 @@ def optional_entry(key: Key, shape: Shape) -> Tensor:
 def expanded(x: Tensor, shape: Shape) -> Tensor:
     """Repeated along further axes on the right."""
     return x.reshape(*x.shape, *[1] * (len(shape) - x.ndim)).expand(shape).clone()
+
+
+def _vary_unread(td: TensorDictBase, layout: Layout) -> None:
+    """Change the entries that jrl ignores, such as a cost, which may always be 0 in an example."""
+    read = {root + key for root in ((), ("next",)) for key in layout.observation}
+    for key in sorted({*map(as_key, td.keys(True, True))} - read - {x for _, x in layout.entries}):
+        x = td[key]
+        step = torch.rand(x.shape, device=x.device)
+        td[key] = x + (step if x.is_floating_point() else step < 0.5).to(x.dtype)
 
 
 def _rand(x: Tensor) -> Tensor:

@@ -119,14 +119,14 @@ def _check_ready(module: nn.Module) -> None:
     for name, part in module.named_modules():
         if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
             raise ValueError(f"{describe(module, name)} has no weights yet: call the module once")
-        if part.training and _depends_on_mode(part):
+        if part.training and depends_on_mode(part):
             raise ValueError(
                 f"{describe(module, name)} is in training mode, where it draws noise or moves its "
-                "statistics, and a network here does neither. Call .eval() on it first."
+                "statistics, and a network here does neither. Call .eval() on that network first."
             )
 
 
-def _depends_on_mode(part: nn.Module) -> bool:
+def depends_on_mode(part: nn.Module) -> bool:
     kinds = {kind.__name__ for kind in type(part).__mro__}
     if "_DropoutNd" in kinds:
         return bool(part.p)

@@ -21,22 +21,31 @@ from jrl.batch import History
 
 ADVICE = "bridge.from_module converts a module as it is."
 _ACTION = ("action",)
-_TOLERANCE = 1e-4
+_MOST_ROWS = 256
+
+
+def trial_inputs(module: nn.Module, net: Any, example: Any) -> list[Any]:
+    """Examples to compare on. The first has varied values of an ordinary size."""
+    if not callable(net) or type(module).forward is nn.Module.forward:
+        raise ValueError(
+            "a collection of networks cannot be called, and so cannot be checked. Copy each "
+            "network by itself, such as nets.actor."
+        )
+    if example is None:  # Small and large values show a norm's epsilon, and a clip.
+        return [_made_up(module, size, split=_arguments(net) == 2) for size in (2, 0.02, 50)]
+    if isinstance(example, TensorDictBase):
+        example = example.filter_non_tensor_data().reshape(-1).to_dict()
+    elif not isinstance(example, tuple):
+        example = (example,)
+    given = jax.tree.map(lambda x: x.float() if x.is_floating_point() else x, example)
+    given = jax.tree.map(lambda x: x[:_MOST_ROWS].detach().cpu(), given)
+    return [jax.tree.map(varied, given), given]
 
 
 class Comparison:
     """Holds the module's result, and the same input as the network takes it."""
 
     def __init__(self, module: nn.Module, net: Any, example: Any) -> None:
-        if not callable(net) or type(module).forward is nn.Module.forward:
-            raise ValueError(
-                "a collection of networks cannot be called, and so cannot be checked. Copy each "
-                "network by itself, such as nets.actor."
-            )
-        if example is None:
-            example = _made_up(module, split=_arguments(net) == 2)
-        if not isinstance(example, tuple | TensorDictBase):
-            example = (example,)
         try:
             with torch.no_grad(), torch.random.fork_rng([]), full_precision():
                 call = _on_tensordict if isinstance(module, TensorDictModuleBase) else _on_tensors
@@ -57,7 +66,7 @@ class Comparison:
         first, *others = to_jax(inputs)
         self._inputs = History(first, None) if CELL in kinds else first, *others
 
-    def gap(self, net: Any) -> str | None:
+    def gap(self, net: Any, tolerance: float) -> str | None:
         try:
             with full_precision():
                 result = net(*self._inputs)
@@ -67,7 +76,7 @@ class Comparison:
         if [np.size(x) for x in ours] != [np.size(x) for x in theirs]:
             return f"torch's results have shapes {_shapes(theirs)}, and JAX's {_shapes(ours)}"
         for a, b in zip(map(np.ravel, ours), map(np.ravel, theirs), strict=True):
-            if not (error := np.abs(a - b).max()) <= _TOLERANCE * (size := np.abs(b).max()):
+            if not (error := np.abs(a - b).max()) <= tolerance * (size := np.abs(b).max()):
                 return f"results of up to {size:.3g} differ by {error:.3g}"
         return None
 
@@ -84,8 +93,7 @@ class Comparison:
         return jax.tree.leaves(ours), theirs
 
 
-def _on_tensors(module: nn.Module, example: Any) -> tuple[Any, Any]:
-    inputs = jax.tree.map(_rows, example)
+def _on_tensors(module: nn.Module, inputs: Any) -> tuple[Any, Any]:
     if len(inputs) > 1 and _arguments(module.forward) < 2:  # A critic of the joined inputs.
         return inputs, module(torch.cat(inputs, -1))
     return inputs, module(*jax.tree.map(torch.clone, inputs))
@@ -99,10 +107,9 @@ def _on_tensordict(module: Any, example: Any) -> tuple[Any, Any]:
     after = {as_key(key) for memory in memories for key in memory.out_keys[1:]}
     role = dataclasses.replace(role, keys=[key for key in role.keys if key not in after])
     keys = sorted(set(role.needed()[1]) - state, key=lambda key: (key == _ACTION, key))
-    given = [example[key] for key in keys] if isinstance(example, TensorDictBase) else example
-    if len(given) != len(keys):
+    rows = [TensorDict(example)[key] for key in keys] if isinstance(example, dict) else example
+    if len(rows) != len(keys):
         raise KeyError(f"it reads {keys}")
-    rows = [*map(_rows, given)]
     data = TensorDict(dict(zip(keys, rows, strict=True)), rows[0].shape[:1])
     seen = data.exclude(_ACTION)
     observation = rows[0] if len(keys) - (_ACTION in keys) == 1 else seen.to_dict()
@@ -112,17 +119,12 @@ def _on_tensordict(module: Any, example: Any) -> tuple[Any, Any]:
     return inputs, role.apply(data.clone())
 
 
-def _rows(example: Tensor) -> Tensor:
-    rows = varied(example).cpu()
-    return rows.float() if rows.is_floating_point() else rows
-
-
-def _made_up(module: nn.Module, split: bool) -> tuple[Tensor, ...]:
+def _made_up(module: nn.Module, size: float, split: bool) -> tuple[Tensor, ...]:
     """Vectors for a module that starts with a dense layer. A critic joins the two parts again."""
     layers = [x for x in torch_layers(module) if x.kind in (CELL, CONVOLUTION, DENSE, NORM)]
     if not layers or layers[0].kind == CONVOLUTION or not layers[0].shapes[0]:
         raise ValueError(_needs_example("the weights do not show the shape of its input"))
-    x = 2 * torch.randn(5, layers[0].shapes[0][0], generator=torch.Generator().manual_seed(0))
+    x = size * torch.randn(8, layers[0].shapes[0][0], generator=torch.Generator().manual_seed(0))
     return (x[:, :-1], x[:, -1:]) if split else (x,)
 
 

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
-import torch
 from torch import nn
 
-from bridge.data._conversion import to_torch
 from bridge.weights import _by_name
-from bridge.weights._pairing import assign, checked_pairs
+from bridge.weights._pairing import assign, checked_pairs, write
 from jrl._common.fixed import as_leaves
 from jrl.networks import Ensemble
 
@@ -26,7 +24,7 @@ def weights_to_jax(
     """Return a copy of the network `like` that holds the weights of `module`.
 
     Layers of one kind and shape are paired so that both networks compute the same. That is checked
-    on `example`, with random weights.
+    on `example`, with random weights and with the real ones.
 
     Args:
         module: A torch module of the same architecture, or for an `Ensemble` one per member.
@@ -40,7 +38,8 @@ def weights_to_jax(
         ValueError: A weight has no partner, or the two compute different functions.
 
     Examples:
-        >>> import jrl
+        >>> import jrl, torch
+        >>> from bridge import to_torch
         >>> from flax import nnx
         >>> module = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2))
         >>> like = jrl.networks.MLP(3, 2, hidden=(8,), rngs=nnx.Rngs(0))
@@ -58,7 +57,7 @@ def weights_to_jax(
     if _by_name.is_converted(net, names, example):
         _by_name.read(net, module)
     else:
-        assign(checked_pairs(module, net, example, names or {}))
+        assign(checked_pairs(module, net, example, names or {}, from_torch=True))
     return net
 
 
@@ -93,10 +92,8 @@ def weights_to_torch(
         weights = [x for module, member in members for x in _by_name.weights(member, module)]
         _by_name.write(weights, [module for module, _ in members])
         return
-    pairs = [x for pair in members for x in checked_pairs(*pair, example, names or {})]
-    with torch.no_grad():
-        for view, variable in pairs:
-            view.copy_(to_torch(variable[...]).reshape(view.shape))
+    found = (checked_pairs(*pair, example, names or {}, from_torch=False) for pair in members)
+    write([pair for pairs in found for pair in pairs])
 
 
 def _members(modules: Any, ensemble: Ensemble) -> list[tuple[nn.Module, Any]]:

@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bridge.data._conversion import to_jax
-from bridge.weights._comparison import ADVICE, Comparison
+from bridge.data._conversion import to_jax, to_torch
+from bridge.weights._comparison import ADVICE, Comparison, trial_inputs
 from bridge.weights._layers import Layer, jax_layers, torch_layers, views
 from jrl.networks import with_compute_dtype
 
 _MOST_TRIES = 200
+# Trained weights and extreme inputs lose more to rounding than random weights do.
+_TOLERANCE, _TRAINED_TOLERANCE = 1e-4, 1e-3
 
 
 def checked_pairs(
-    module: Any, net: Any, example: Any, names: Mapping[str, str]
+    module: Any, net: Any, example: Any, names: Mapping[str, str], *, from_torch: bool
 ) -> list[tuple[Tensor, Any]]:
     """Each of the module's weights, as a view in JAX's order, with the network's variable."""
     if not isinstance(module, nn.Module):
@@ -31,12 +33,24 @@ def checked_pairs(
 
     # Trained weights may be 0, or alike, and so hide a difference.
     probe, twin = _with_random_weights(module), with_compute_dtype(net, "float32")
-    comparison, gaps = Comparison(probe, twin, example), []
+    examples = trial_inputs(probe, twin, example)
+    comparison, gaps = Comparison(probe, twin, examples[0]), []
     for partners in itertools.islice(candidates, _MOST_TRIES):
         assign(_pairs(probe, twin, partners))
-        if not (gap := comparison.gap(twin)):
+        if gap := comparison.gap(twin, _TOLERANCE):
+            gaps.append(gap)
+            continue
+        # Only the real weights may reach a clip on the results.
+        if from_torch:
+            for copied, weight in zip(probe.parameters(), module.parameters(), strict=True):
+                copied.data.copy_(weight)
+        else:
+            write(_pairs(probe, net, partners))
+        assign(_pairs(probe, twin, partners))
+        found = (Comparison(probe, twin, x).gap(twin, _TRAINED_TOLERANCE) for x in examples)
+        if not (gaps := [*filter(None, found)]):
             return _pairs(module, net, partners)
-        gaps.append(gap)
+        break
     advice = ADVICE
     if len(gaps) == _MOST_TRIES:
         advice = "Too many layers have one shape to try every order: pair some with `names`."
@@ -50,6 +64,11 @@ def checked_pairs(
 def assign(pairs: list[tuple[Tensor, Any]]) -> None:
     for view, variable in pairs:
         variable[...] = to_jax(view.reshape(variable.shape)).astype(variable.dtype)
+
+
+def write(pairs: list[tuple[Tensor, Any]]) -> None:
+    for view, variable in pairs:
+        view.copy_(to_torch(variable[...]).reshape(view.shape))
 
 
 def _pairs(module: nn.Module, net: Any, partners: Mapping[str, str]) -> list[tuple[Tensor, Any]]:
@@ -83,7 +102,7 @@ def _candidates(
     if unequal:
         raise ValueError(
             "the layers differ. By kind, with their weights' shapes in JAX's layout, they are "
-            + "; ".join(unequal)
+            f"{'; '.join(unequal)}. Of recurrent cells, only jrl's own pair. {ADVICE}"
         )
     order = [name for left, _ in groups.values() for name in left]
     choices = (itertools.islice(itertools.permutations(x), _MOST_TRIES) for _, x in groups.values())

@@ -199,6 +199,21 @@ class Functional(nn.Module):
         return self.out(x)
 
 
+@pytest.mark.parametrize(("before", "after"), [(10, 1e9), (1e9, 500)])
+def test_a_clip_that_ordinary_values_do_not_reach_is_found(before, after):
+    def make():
+        return nn.Sequential(
+            nn.Hardtanh(-before, before), nn.Linear(3, 2), nn.Hardtanh(-after, after)
+        )
+
+    module, like = make(), mlp(hidden=())
+    nn.init.constant_(module[1].bias, 600)
+    with pytest.raises(ValueError, match=DIFFERENT):
+        weights_to_jax(module, like=like)
+    with pytest.raises(ValueError, match=DIFFERENT):
+        weights_to_torch(weights_to_jax(module[1], like=like), into=make())
+
+
 def test_layers_are_paired_by_what_they_compute():
     like = mlp(hidden=(4, 4, 4), activation="tanh")
     assert_both_ways(lambda: Functional(torch.tanh), like, torch.randn(5, 3))

@@ -443,3 +443,40 @@ def test_one_adam_moves_a_delayed_actor_and_one_for_each_role_serves_the_critic_
     critics_moments = adam.update(grads.critic, adam.init(nets.critic))[1]
     alone = adam.update(grads.critic, critics_moments)[0]
     jax.tree.map(np.testing.assert_array_equal, alone, second.critic)
+
+
+class Penalised(objectives.DQNLoss):
+    shift = 0.0
+
+    def forward(self, td):
+        cost = td.get(("next", "cost"), 0) + self.shift
+        return super().forward(td.copy().set(("next", "reward"), td["next", "reward"] - 1.0 * cost))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
+def test_an_entry_that_only_a_subclass_reads_is_not_lost(dtype):
+    example = TensorDict(observation=torch.zeros(B, OBS), batch_size=[B])
+    with_cost = example.copy().set(("next", "cost"), torch.zeros(B, 1, dtype=dtype))
+    refused(Penalised(q_network()), with_cost, "'loss' is")
+    nets, targets, loss = bridge.from_loss(Penalised(q_network()), example)
+    with pytest.raises(ValueError, match=r"has 'next\.cost' and the example did not"):
+        loss(nets, targets, bridge.to_jax(with_cost))
+
+
+def test_a_later_change_to_a_default_or_inside_a_network_is_refused():
+    net = nn.Sequential(nn.Linear(OBS, N), nn.Dropout().eval(), nn.LeakyReLU())
+    module = Penalised(modules.QValueActor(net, spec=Categorical(N)))
+    example = TensorDict(observation=torch.zeros(B, OBS), batch_size=[B])
+    nets, _, loss = bridge.from_loss(module, example)
+    for owner, name, new in (
+        (module, "shift", 1.0),
+        (net[0].bias, "requires_grad", False),
+        (net[1], "training", True),
+        (net[2], "negative_slope", 0.5),
+    ):
+        old = getattr(owner, name)
+        setattr(owner, name, new)
+        with pytest.raises(ValueError, match=f"{name}' is {new}, but was {old}"):
+            loss(nets, None, {})
+        setattr(owner, name, old)
+    bridge.weights_to_torch(nets, into=module)
