@@ -55,3 +55,12 @@ def test_lack_of_room_is_reported_with_both_sizes(tmp_path):
         _files.require_memory(10**15, "the thing")
     with pytest.raises(OSError, match=r"the thing needs 1 PB of disk, but only .*not/yet"):
         _files.require_disk(tmp_path / "not" / "yet", 10**15, "the thing")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_ulimit_bounds_the_free_memory():
+    script = (
+        "import resource\nfrom jrl._common.files import free_memory\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9))\nprint(free_memory())"
+    )
+    assert 0 < int(subprocess.check_output([sys.executable, "-c", script])) < 10**9

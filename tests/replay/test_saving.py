@@ -195,3 +195,16 @@ def test_a_wrong_header_is_refused_by_name(kind, earlier, change, message):
             archive.writestr(name, data)
     with pytest.raises(ValueError, match=message):
         kind.load(earlier)
+
+
+def test_an_edited_size_is_refused_before_anything_is_allocated(earlier, monkeypatch):
+    with zipfile.ZipFile(earlier) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    header = json.loads(members["buffer.json"]) | {"capacity": 10**6, "size": 10**6}
+    with zipfile.ZipFile(earlier, "w") as archive:
+        for name, data in (members | {"buffer.json": json.dumps(header)}).items():
+            archive.writestr(name, data)
+    monkeypatch.delattr("jrl.replay._store.Store.allocate")
+    for kind in (Buffer, HostBuffer):
+        with pytest.raises(ValueError, match=r"is damaged.*'columns/0' has \d+ bytes"):
+            kind.load(earlier)

@@ -197,3 +197,18 @@ def test_without_matplotlib_a_plot_names_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ModuleNotFoundError, match="jrl's 'plot' extra"):
         results.load({"step": [1], "episode_return": [1]}).plot()
+
+
+def test_labels_are_shown_as_typed(tmp_path):
+    run = {"step": [1, 2], "episode_return": [1, 2]}
+    figure = results.load({"_baseline": run, "lr_$x_y_z$": run}).plot(path=tmp_path / "a.png")
+    shown = [text.get_text() for text in figure.axes[0].get_legend().texts]
+    assert shown == ["_baseline (n=1)", "lr_$x_y_z$ (n=1)"]
+
+
+def test_a_task_with_one_run_stays_fixed_while_the_others_are_resampled(tmp_path):
+    for seed in range(2):
+        write_run(tmp_path / f"a{seed}", [6 * seed, 60 * seed], seed)
+    write_run(tmp_path / "b", [3, 30], env="B-v0")
+    (curve,) = results.load(tmp_path).curves(by="agent").values()
+    assert_allclose([curve.low, curve.value, curve.high], [[1, 10], [3, 30], [5, 50]])

@@ -1,12 +1,14 @@
 """Runs that tests start in processes of their own: `python -m tests.training.child WHAT ...`."""
 
 import functools
+import json
 import os
 import signal
 import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jrl
@@ -44,6 +46,27 @@ def frames(directory=None, steps=12, **options):
 def endless(directory):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     dqn(directory, steps=10**10, report_every=10**9, checkpoint_seconds=1)
+
+
+@functools.cache
+def endless_env():
+    """It has CartPole's specs, and episodes of 100 steps."""
+    plain = cartpole().env
+
+    def step(t, action, key):
+        return t + 1, jnp.zeros(4), 1.0, False, t == 99
+
+    specs = plain.observation_spec, plain.action_spec
+    return jrl.envs.from_functions(lambda key: (jnp.int32(0), jnp.zeros(4)), step, *specs, 1)
+
+
+def with_workers(directory):
+    def show(row):
+        print(json.dumps({"step": row["step"]}), flush=True)
+
+    env, agent = jrl.envs.from_gymnasium("CartPole-v1", 2, workers=1), jrl.agents.A2C(hidden=())
+    options = {"report_every": 1000, "checkpoint_seconds": 1e9, "callback": show}
+    jrl.train(agent, env, steps=10**9, directory=directory, **options)
 
 
 def killed_while_saving(directory):

@@ -19,6 +19,10 @@ def bits(tree):
     return [as_bytes(leaf) for leaf in jax.tree.leaves(tree)]
 
 
+def checkpoints(directory):
+    return sorted(int(p.name) for p in directory.glob("checkpoints/*") if p.name.isdecimal())
+
+
 def stop_at(step):
     def callback(row):
         if row["step"] == step:

@@ -152,9 +152,9 @@ def conflicts(stored: dict[str, Any], given: dict[str, Any], plan: Plan) -> list
 
 
 def _probe(env: Any) -> dict[str, list[float]]:
-    """An id and keywords tell most envs apart. One that is only functions has to be tried."""
-    is_anonymous = env is not None and env.jittable and envs.describe(env)["env"] is None
-    return fingerprints.of_env(env) if is_anonymous else {}
+    """Keywords tell most envs apart. A JAX env without any, as from functions, is tried out."""
+    is_opaque = env is not None and env.jittable and not envs.describe(env)["env_keywords"]
+    return fingerprints.of_env(env) if is_opaque else {}
 
 
 def _differences(stored: Any, given: Any, name: str) -> list[str]:

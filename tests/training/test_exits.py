@@ -1,0 +1,79 @@
+"""Every way out of a run that leaves Python alive saves it first, unless its state is bad."""
+
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from numpy.testing import assert_array_equal
+
+import jrl
+from jrl.training import Evaluation
+from tests.agents import tiny
+from tests.training import child
+from tests.training.tasks import bits, checkpoints
+
+dqn = functools.partial(child.dqn, checkpoint_seconds=1e9)
+
+
+@pytest.mark.parametrize("step", [320, 640])
+def test_after_a_hook_raises_the_run_goes_on_with_that_report(tmp_path, step):
+    with pytest.raises(ZeroDivisionError):
+        dqn(tmp_path, on_report=lambda row, run: {"x": 1 / (row["step"] - step)})
+    assert checkpoints(tmp_path) == [step]
+    rows, unbroken = [], dqn()
+    resumed = dqn(tmp_path, callback=rows.append)
+    assert rows[0]["step"] == step
+    assert bits(resumed.state) == bits(unbroken.state)
+    assert_array_equal(resumed.metrics["loss"], unbroken.metrics["loss"])
+    assert dqn(tmp_path, callback=pytest.fail).metrics["step"].tolist() == [160, 320, 480, 640]
+
+
+def test_the_advice_about_an_endless_evaluation_works(tmp_path):
+    with pytest.raises(RuntimeError, match="raise 'max_steps'"):
+        dqn(tmp_path, evaluation=Evaluation(child.endless_env(), 160, 1, max_steps=10))
+    assert checkpoints(tmp_path) == [160]
+    run = dqn(tmp_path, evaluation=Evaluation(child.endless_env(), 160, 1, max_steps=1e3))
+    assert run.metrics["evaluation_length"].tolist() == [100] * 4
+
+
+def test_a_source_that_fails_between_reports_loses_no_update(tmp_path):
+    agent, batch = jrl.agents.IQL(hidden=(8,), batch_size=16), tiny.dataset(True)[:16]
+    options = {"steps": 10, "report_every": 10, "action_spec": jrl.specs.Discrete(2)}
+    train = functools.partial(jrl.train, agent, progress=False, **options)
+    with pytest.raises(ValueError, match="ran out"):
+        train(iter([batch] * 7), directory=tmp_path)
+    assert checkpoints(tmp_path) == [7]
+    resumed, unbroken = train([batch], directory=tmp_path), train([batch])
+    assert bits(resumed.state) == bits(unbroken.state)
+    assert resumed.metrics["loss_qvalue"] == unbroken.metrics["loss_qvalue"]
+
+
+def test_a_programs_own_signal_handler_runs_after_the_save(tmp_path):
+    def hook(row, run):
+        if row["step"] == 320:
+            signal.raise_signal(signal.SIGTERM)
+
+    saved = []
+    before = signal.signal(signal.SIGTERM, lambda *_: saved.extend(checkpoints(tmp_path)))
+    try:
+        run = dqn(tmp_path, on_report=hook)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert (saved, run.metrics["step"][-1]) == ([320], 640)
+
+
+def test_a_sigterm_that_ends_the_workers_too_leaves_a_checkpoint(tmp_path):
+    command = [sys.executable, "-m", "tests.training.child", "with_workers", tmp_path]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "start_new_session": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            first_report = json.loads(process.stdout.readline())
+            os.killpg(process.pid, signal.SIGTERM)
+            assert process.wait(300) == -signal.SIGTERM
+        finally:
+            process.kill()
+    assert checkpoints(tmp_path)[-1] >= first_report["step"]
