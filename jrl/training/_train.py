@@ -355,8 +355,7 @@ class _Signals(contextlib.AbstractContextManager["_Signals"]):
 
     def __init__(self, held: bool) -> None:
         held = held and threading.current_thread() is threading.main_thread()
-        found = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if held}
-        self._handlers = {n: x for n, x in found.items() if x not in (None, signal.SIG_IGN)}
+        self._numbers = (signal.SIGINT, signal.SIGTERM) if held else ()
         self._hold()
 
     def deliver(self, number: int) -> None:
@@ -373,7 +372,8 @@ class _Signals(contextlib.AbstractContextManager["_Signals"]):
             signal.raise_signal(number)
 
     def _hold(self) -> None:
-        self.caught = 0
+        self.caught, found = 0, {number: signal.getsignal(number) for number in self._numbers}
+        self._handlers = {n: x for n, x in found.items() if x not in (None, signal.SIG_IGN)}
         for number in self._handlers:
             signal.signal(number, self._note)
 

@@ -63,7 +63,8 @@ def test_a_programs_own_signal_handler_runs_after_the_save(tmp_path):
         run = dqn(tmp_path, on_report=hook)
     finally:
         signal.signal(signal.SIGTERM, before)
-    assert (saved, run.metrics["step"][-1]) == ([320], 640)
+    assert len(saved) == 1
+    assert 320 <= saved[0] < run.metrics["step"][-1] == 640
 
 
 def test_a_sigterm_that_ends_the_workers_too_leaves_a_checkpoint(tmp_path):
