@@ -105,12 +105,27 @@ def as_history(batch: Batch, *, burn_in: int = 0) -> Batch:
 
         seen = jax.tree.map_with_path(clear, seen)
     first = jnp.roll(ends, 1, 1).at[:, 0].set(True)
+    if seen["carry"] is not None:
+        agents = batch["next"].get("agents")
+        for agent in agents.values() if isinstance(agents, dict) else ():
+            first |= _begins_to_act(agent, shape)
     history = History(seen["observation"], seen["carry"], first, burn_in=burn_in)
     rest = {key: x for key, x in batch.items() if key != "carry"}
     rest = jax.tree.map(lambda x: x[:, burn_in:] if jnp.shape(x)[:2] == shape else x, rest)
     if (successor := seen["next.observation"]) is not None:
         rest["next"]["observation"] = dataclasses.replace(history, successor=successor, steps=steps)
     return rest | {"observation": history}
+
+
+def _begins_to_act(agent: Any, shape: Shape) -> jax.Array:
+    """Where an agent of a team joins or returns. The collector has emptied a new life's memory."""
+    if not isinstance(agent, dict) or "active" not in agent:
+        return jnp.zeros(shape, bool)
+    active, terminated, truncated = (
+        per_sample(agent[key], shape, f"next.agents.{key}").astype(bool)
+        for key in ("active", "terminated", "truncated")
+    )
+    return active & jnp.roll(~active | terminated | truncated, 1, 1)
 
 
 def _steps_within_sequence(batch: Batch, shape: Shape) -> jax.Array | None:

@@ -76,7 +76,7 @@ class CompletePolicy(Wrapper):
             and the observation's `critic_only` may be left out.
         masked: Whether it was trained with action masks. It then never acts without one, which it
             finds in the observation or is given as `action_mask`.
-        trained_on: Where the specs come from. A dataset's bounds are only those of its samples.
+        trained_on: Where the specs come from.
         takes_raw: Whether it is known to need no normaliser of an env's.
     """
 
@@ -116,15 +116,25 @@ class CompletePolicy(Wrapper):
 
     def check_env(self, observation_spec: Spec, action_spec: Spec) -> None:
         """Raise if an env with these specs is not of the kind that the policy was trained on."""
-        if self.specs is None or self.specs.tree == (observation_spec, action_spec):
-            return
-        seen, acted = self.specs.tree
-        if _lacks_critic_only(seen, observation_spec):
-            seen = {key: part for key, part in seen.items() if key != CRITIC_ONLY}
-        on_env = self.trained_on == "env"
-        # An env that normalises declares the bounds of its scaled observations.
-        _compare("observation", seen, observation_spec, on_env, on_env and not self.normalizers)
-        _compare("action", acted, action_spec, on_env, on_env)
+        if self.specs is not None:
+            given, on_env = (observation_spec, action_spec), self.trained_on == "env"
+            check_specs(self.specs.tree, given, on_env, observation_bounds=not self.normalizers)
+
+
+def check_specs(trained: Spec, given: Spec, on_env: bool, observation_bounds: bool) -> None:
+    """Raise unless a policy for one pair `(observation_spec, action_spec)` can act under another.
+
+    Args:
+        on_env: Whether `trained` is an env's. A dataset's bounds are only those of its samples.
+        observation_bounds: Whether these count. An env that normalises has the scaled ones.
+    """
+    if trained == given:
+        return
+    seen = trained[0]
+    if _lacks_critic_only(seen, given[0]):
+        seen = {key: part for key, part in seen.items() if key != CRITIC_ONLY}
+    _compare("observation", seen, given[0], on_env, on_env and observation_bounds)
+    _compare("action", trained[1], given[1], on_env, on_env)
 
 
 def _compare(name: str, trained: Spec, given: Spec, counts: bool, bounds: bool) -> None:
@@ -148,7 +158,7 @@ def _compare(name: str, trained: Spec, given: Spec, counts: bool, bounds: bool) 
     ours, theirs = _by_name(trained), _by_name(given)
     if list(ours) != list(theirs) or not all(map(fits, ours.values(), theirs.values())):
         raise ValueError(
-            f"the policy was trained with the {name} {trained}, but the env's is {given}. "
+            f"the env's '{name}_spec' is {given}, but the policy was trained with {trained}. "
             "Give the env the wrappers and transforms that it had in training."
         )
 

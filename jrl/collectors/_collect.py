@@ -79,17 +79,18 @@ def run(
 
 @jax.jit(static_argnames=("env", "steps"))
 def _scan(env: Env, policy: Flat, state: State, steps: int) -> tuple[State, Batch]:
-    def advance(now: tuple[Any, Any], key: jax.Array) -> tuple[tuple[Any, Any], Batch]:
-        env_state, (observation, carry) = now[0], _carry.split(now[1])
+    def advance(now: tuple[Any, ...], key: jax.Array) -> tuple[tuple[Any, ...], Batch]:
+        env_state, observation, carry = now
         mask = envs.action_mask(env, observation)
         row = act(policy, observation, key, mask, carry) | {"observation": observation}
         if carry is not None:
             carry = _carry.record(row, carry)
-        env_state, row["next"], following = env.step(env_state, row["action"])
-        following = _carry.join(following, _carry.forget(carry, row["next"]["done"], jnp))
-        return (env_state, following), row if mask is None else row | {"action_mask": mask}
+        env_state, row["next"], observation = env.step(env_state, row["action"])
+        now = env_state, observation, _carry.forget(carry, row, shares, jnp)
+        return now, row if mask is None else row | {"action_mask": mask}
 
-    keys = step_keys(state.key, state.step, steps)
-    seen = _carry.for_policy(env, policy, state.observation)
-    last, batch = jax.lax.scan(advance, (state.env, seen), keys)
-    return State(*last, state.key, state.step + np.uint32(steps)), batch
+    carry = _carry.for_policy(env, policy, state.observation, state.carry)
+    shares, keys = _carry.shares(env, policy, carry), step_keys(state.key, state.step, steps)
+    first = state.env, state.observation, carry
+    (env_state, observation, carry), batch = jax.lax.scan(advance, first, keys)
+    return State(env_state, observation, state.key, state.step + np.uint32(steps), carry), batch

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 
 from jrl.batch import Batch, get, per_sample
-from jrl.envs.adapters import OpenEpisodes, count_step, raw_reward
+from jrl.envs.adapters import RunningReturn, raw_reward
 
 
-def track_episodes(running: Any, batch: Batch) -> tuple[tuple[jax.Array, jax.Array], Batch]:
+def track_episodes(running: Any, batch: Batch) -> tuple[RunningReturn, Batch]:
     """Follow each env's episodes through a batch `[T, N]`. It is pure, and works under `jit`.
 
     Returns sum the env's own rewards, before any clipping or normalisation.
 
     Args:
-        running: The `(return, length)` so far of each env's open episode, each `[N]`, as the last
-            call returned it. None if the batch starts at a reset. The pair is then an
-            `OpenEpisodes`, which also carries the return's rounding error from call to call.
+        running: What the last call returned, with the `total` and `length` so far of each env's
+            open episode. None if the batch starts at a reset. A `scan` starts from
+            `jrl.envs.adapters.RunningReturn.zero(num_envs, jnp)` instead.
         batch: Needs `next.reward` and `next.done`.
 
     Returns:
@@ -42,14 +42,12 @@ def _track(running: Any, reward: jax.Array, done: jax.Array) -> tuple[Any, Batch
     shape = reward.shape[:2]
     reward = per_sample(reward, shape, "next.reward")
     done = per_sample(done, shape, "next.done").astype(bool)
-    given = OpenEpisodes.none(shape[1], jnp) if running is None else running
-    total, length = given
-    total = per_sample(total, shape[1:], "running return")
-    total = total.astype(jnp.result_type(total, reward, jnp.float32))
-    length = per_sample(length, shape[1:], "running length").astype(jnp.int32)
-    error = jnp.zeros_like(total) + getattr(given, "return_error", 0)
-    running, totals = jax.lax.scan(
-        lambda c, x: count_step(c, *x, jnp), OpenEpisodes(total, length, error), (reward, done)
+    running = RunningReturn.zero(shape[1], jnp) if running is None else running
+    if running.total.shape != shape[1:]:
+        raise ValueError(f"'running' is for {len(running.total)} envs; the batch has {shape[1]}")
+    dtype = jnp.result_type(running.total, reward)
+    first = RunningReturn(
+        running.total.astype(dtype), running.length, running.return_error.astype(dtype)
     )
-    # A plain pair stays one, so that it can be the carry of the caller's own scan.
-    return running if isinstance(given, OpenEpisodes) else tuple(running), totals | {"done": done}
+    running, totals = jax.lax.scan(lambda c, x: c.after(*x, jnp), first, (reward, done))
+    return running, totals | {"done": done}

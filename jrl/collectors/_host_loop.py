@@ -1,68 +1,137 @@
-"""The host's side of a rollout: stepping the env, and keeping what it gives."""
+"""A rollout of a host env, with the jitted policy called at the least cost for where it runs."""
 
 import threading
 from concurrent.futures import CancelledError
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jrl import envs
+from jrl._common import transfer as _transfer
 from jrl._common.acting import check_actions, is_nested_as
 from jrl._common.flat import Flat
 from jrl.batch import Batch
-from jrl.collectors import _carry, _host_policy
-from jrl.collectors._state import State
+from jrl.collectors import _alternate, _carry
+from jrl.collectors._policy import act, is_random
+from jrl.collectors._state import State, step_keys
 
 _CHUNK_BYTES = 1 << 16
+# Shorter rollouts, and larger networks, gain nothing by staying inside one compiled call.
+_LEAST_STEPS_IN_ONE_CALL = 4
+_MOST_BYTES_IN_ONE_CALL = 1 << 16
 
 
 def collect_on_host(
     env: envs.Env, policy: Flat, state: State, steps: int, stop: threading.Event | None
 ) -> tuple[State, Batch]:
     """Take `steps` steps, or give up once `stop` is set."""
-    seen = _carry.for_policy(env, policy, state.observation)
-    rollout = _Rollout(env, state._replace(observation=seen), steps, stop)
-    _host_policy.drive(policy, rollout, state.key, state.step, steps)
+    rollout = _Rollout(env, policy, state, steps, stop)
+    _drive(policy, rollout, state.key, state.step, steps)
     step = np.asarray((int(state.step) + steps) % 2**32, np.uint32)
-    return State(rollout.env_state, rollout.seen, state.key, step), rollout.table.batch()
+    last = State(rollout.env_state, rollout.observation, state.key, step, rollout.carry)
+    return last, rollout.table.batch()
 
 
 class _Rollout:
-    """A `_host_policy.Rollout` in progress."""
+    """An env that waits for its next action, and the steps that it has taken so far."""
 
     def __init__(
-        self, env: envs.Env, state: State, steps: int, stop: threading.Event | None
+        self, env: envs.Env, policy: Flat, state: State, steps: int, stop: threading.Event | None
     ) -> None:
         self._env, self._stop, self._begun = env, stop, int(state.step)
-        self._masked = "action_mask" in env.extras_spec
-        self.env_state, self.taken = state.env, 0
-        self._observe(*_carry.split(state.observation))
-        size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(self.seen))
+        self.env_state, self.observation, self.taken = state.env, state.observation, 0
+        self.mask = envs.action_mask(env, state.observation)
+        self.carry = _carry.for_policy(env, policy, state.observation, state.carry)
+        self._shares = _carry.shares(env, policy, self.carry)
+        size = sum(np.asarray(x).nbytes for x in jax.tree.leaves((self.observation, self.carry)))
         self.table = _Table(steps, chunk=max(1, _CHUNK_BYTES // max(size, 1)))
 
     def step(self, row: Batch) -> None:
+        """Go on with the policy's outputs."""
         if self._stop is not None and self._stop.is_set():
             raise CancelledError
-        row["observation"], carry = _carry.split(self.seen)
-        if carry is not None:
-            carry = _carry.record(row, carry)
-        if self._masked:
-            row["action_mask"] = self.mask
+        env, row["observation"] = self._env, self.observation
+        if self.carry is not None:
+            self.carry = _carry.record(row, self.carry)
         try:
-            self.env_state, row["next"], following = self._env.step(self.env_state, row["action"])
+            self.env_state, row["next"], self.observation = env.step(self.env_state, row["action"])
         except Exception:
-            _blame_nan(self._env, row, self._begun + self.taken)
+            _blame_nan(env, row, self._begun + self.taken)
             raise
-        if carry is not None:
-            carry = _carry.forget(carry, row["next"]["done"], np)
-        self._observe(following, carry)
+        if self.carry is not None:
+            self.carry = _carry.forget(self.carry, row, self._shares, np)
+        if self.mask is not None:
+            row["action_mask"], self.mask = self.mask, envs.action_mask(env, self.observation)
         self.table.append(row)
         self.taken += 1
 
-    def _observe(self, observation: Any, carry: Any) -> None:
-        self.seen = _carry.join(observation, carry)
-        self.mask = envs.action_mask(self._env, observation) if self._masked else None
+
+def _drive(policy: Flat, rollout: _Rollout, key: jax.Array, first: Any, steps: int) -> None:
+    """Take `steps` steps. The policy runs where its arrays are."""
+    first = np.asarray(first, np.uint32)
+    if is_random(policy) and rollout.mask is None:
+        planned, structure = jax.tree.flatten(jax.device_get(_plan(policy, key, first, steps)))
+        for t in range(steps):
+            rollout.step(jax.tree.unflatten(structure, [leaf[t] for leaf in planned]))
+        return
+
+    impl = jax.random.key_impl(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else None
+    # Many steps' keys are derived at once. For a lone step that would be a second download.
+    if steps > 1:
+        keys, step = np.asarray(_key_bits(key, first, steps)), None
+    else:
+        keys, step = np.asarray(jax.random.key_data(key))[None], first
+
+    def inputs() -> Any:
+        return rollout.observation, rollout.carry, rollout.mask, keys[rollout.taken], step
+
+    def respond(outputs: Batch) -> Any:
+        rollout.step(outputs)
+        return inputs() if rollout.taken < steps else None
+
+    policy = policy.on_device()
+    if _transfer.is_worth_packing(policy.leaves):
+        layout = _transfer.Layout.of(jax.tree.map(np.asarray, inputs()))
+        for _ in range(steps):
+            packed = _act_packed(policy, _transfer.pack_on_host(inputs(), layout), impl)
+            rollout.step(_transfer.unpack_on_host(packed))
+    elif steps >= _LEAST_STEPS_IN_ONE_CALL and _fits_one_call(policy, inputs()):
+        _alternate.alternate(_act, policy, impl, inputs(), respond)
+    else:
+        for _ in range(steps):
+            rollout.step(jax.tree.map(np.asarray, _act(policy, inputs(), impl)))
+
+
+def _fits_one_call(policy: Flat, inputs: Any) -> bool:
+    size = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(inputs))
+    shared = any(len(leaf.devices()) > 1 for leaf in policy.leaves)
+    return size <= _MOST_BYTES_IN_ONE_CALL and not shared and jax.sharding.get_abstract_mesh().empty
+
+
+@jax.jit(static_argnames="steps")
+def _plan(policy: Flat, key: jax.Array, first: Any, steps: int) -> Batch:
+    """Actions that depend on nothing are all drawn ahead."""
+    return jax.vmap(lambda key: act(policy, None, key))(step_keys(key, first, steps))
+
+
+@jax.jit(static_argnames="steps")
+def _key_bits(key: jax.Array, first: Any, steps: int) -> jax.Array:
+    return jax.random.key_data(step_keys(key, first, steps))
+
+
+@jax.jit(static_argnums=2)
+def _act_packed(policy: Flat, inputs: _transfer.Packed, impl: Any) -> _transfer.Packed:
+    return _transfer.pack_on_device(_act(policy, _transfer.unpack_on_device(inputs), impl))
+
+
+@jax.jit(static_argnums=2)
+def _act(policy: Flat, inputs: Any, impl: Any) -> Batch:
+    observation, carry, mask, key, step = inputs
+    key = key if impl is None else jax.random.wrap_key_data(key, impl=impl)
+    key = key if step is None else jax.random.fold_in(key, step)
+    return act(policy, observation, key, mask, carry)
 
 
 def _blame_nan(env: envs.Env, row: Batch, step: int) -> None:

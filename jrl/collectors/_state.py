@@ -18,16 +18,17 @@ class State(NamedTuple):
 
     Attributes:
         env: The env's state, with that of its transforms.
-        observation: What the policy acts on next. If it has memory, this is a
-            `jrl.batch.History` of the observation and the carry.
+        observation: What the policy acts on next.
         key: The policy's key at a step is `fold_in(key, step)`.
         step: How many steps each env has taken.
+        carry: The policy's memory, if it has any.
     """
 
     env: Any
     observation: Any
     key: jax.Array
     step: Any
+    carry: Any = None
 
 
 def start(
@@ -52,12 +53,11 @@ def start(
     env_key, policy_key = _split(key)
     state, observation = restart(env, env_key, None if statistics is None else statistics.env)
     if policy is not None:
-        observation = _carry.for_policy(env, Flat.of(policy), observation)
-    elif statistics is not None:
-        carry = _carry.zeros_like(env, _carry.split(statistics.observation)[1])
-        observation = _carry.join(observation, carry)
+        carry = _carry.for_policy(env, Flat.of(policy), observation, None)
+    else:
+        carry = statistics and _carry.zeros_like(env, statistics.carry)
     step = jnp.zeros((), np.uint32) if env.jittable else np.zeros((), np.uint32)
-    return State(state, observation, policy_key, step)
+    return State(state, observation, policy_key, step, carry)
 
 
 @jax.jit

@@ -79,3 +79,9 @@ def _stable(value: Any) -> Any:
     if isinstance(value, Set):
         return sorted(map(_stable, value), key=str)
     return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def hides_score(env: Env) -> bool:
+    """Whether the simulator may be clipping its rewards where jrl cannot read the true ones."""
+    *_, innermost = layers(env)
+    return isinstance(innermost, Adapter) and innermost._hides_score

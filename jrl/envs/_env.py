@@ -104,6 +104,7 @@ class Adapter(Env):
     # What it was built from, by which a resumed run tells envs apart.
     _id: str | None = None
     _keywords: Mapping[str, Any] = MappingProxyType({})
+    _hides_score = False
 
 
 def successor(observation: Any, reward: Any, terminated: Any, truncated: Any) -> Batch:

@@ -1,6 +1,7 @@
 """Parts for writing an adapter of a simulator, a transform, or a loop over an env."""
 
 from jrl._common.masks import as_mask, mask_in, mask_spec
+from jrl.envs._describe import hides_score
 from jrl.envs._env import (
     admit_actions,
     agents_spec,
@@ -12,16 +13,18 @@ from jrl.envs._env import (
 )
 from jrl.envs._host import HostEnv, cast, replace_rows
 from jrl.envs._legal import check_masks_declared
-from jrl.envs._returns import OpenEpisodes, count_step
+from jrl.envs._returns import RunningReturn
 from jrl.envs._step_mdp import Key
 from jrl.envs._transforms.base import layers, raw_reward, restart, retake
+from jrl.envs._transforms.inside import NormalizedInside
 from jrl.envs._transforms.normalize import AdoptedNormalizer, check_policy, fitted_to, normalizes
 
 __all__ = [
     "AdoptedNormalizer",
     "HostEnv",
     "Key",
-    "OpenEpisodes",
+    "NormalizedInside",
+    "RunningReturn",
     "admit_actions",
     "agents_spec",
     "as_frame",
@@ -31,8 +34,8 @@ __all__ = [
     "check_masks_declared",
     "check_policy",
     "check_signals",
-    "count_step",
     "fitted_to",
+    "hides_score",
     "layers",
     "mask_in",
     "mask_spec",

@@ -94,6 +94,15 @@ class Recurrent(nnx.Module):
         carry, features = self._advance(self._unpack(stored), x.reshape(-1, x.shape[-1]))
         return self._pack(carry).reshape(*shape, -1), features.reshape(*shape, -1)
 
+    def shares_of_carry(self) -> dict[str, np.ndarray]:
+        """If this is the memory of a team's agents, flags on each one's entries of the carry."""
+        agents = getattr(self.encoder, "agents", ())
+        if not agents:
+            return {}
+        sizes = [math.prod(shape) // len(agents) for shape, _ in self._parts]
+        owners = np.concatenate([np.repeat(agents, size) for size in sizes])
+        return {agent: owners == agent for agent in agents}
+
     def _sequences(self, history: History) -> jax.Array:
         shape, burn_in = jnp.shape(history.first), history.burn_in
         if not shape or not 0 <= burn_in < shape[-1]:

@@ -47,6 +47,11 @@ class _Members(nnx.Module):
         self.features = inputs.out_features if callable(inputs) else inputs
         self.out_features = len(names) * (self.features + self.ids)
 
+    @property
+    def agents(self) -> tuple[str, ...]:
+        """A `Recurrent` around this gives each of them a part of its carry."""
+        return self.names
+
     def __call__(self, observation: Mapping[str, Any]) -> jax.Array:
         if self.encoder is None:
             x = stack(observation, self.names, -2)

@@ -9,6 +9,7 @@ import numpy as np
 from jrl import collectors, envs
 from jrl._common.acting import check_actions
 from jrl._common.counts import check_count
+from jrl.envs.adapters import hides_score
 
 _CHUNK = 50
 
@@ -76,12 +77,13 @@ def evaluate(
     """
     episodes, env = check_count(episodes, "episodes"), envs.for_evaluation(env, policy)
     check_count(max_steps, "max_steps")
+    check_score_is_known(env)
     state, running, steps = collectors.start(env, jax.random.key(seed)), None, 0
     quotas = np.array([len(range(i, episodes, env.num_envs)) for i in range(env.num_envs)])
     found: list[list[Any]] = [[] for _ in quotas]
     frames = []
     while (waiting := np.array([*map(len, found)]) < quotas).any():
-        if running is not None and np.asarray(running[1])[waiting].max() >= max_steps:
+        if running is not None and np.asarray(running.length)[waiting].max() >= max_steps:
             raise RuntimeError(
                 f"an episode has not ended after {max_steps:,} steps. "
                 "Wrap the env in jrl.envs.StepLimit, or raise 'max_steps'."
@@ -103,3 +105,11 @@ def evaluate(
         return returns.astype(float)
     by_key = dict(zip(env.info_keys, info, strict=True))
     return Episodes(returns.astype(float), lengths, by_key, np.stack(frames) if video else None)
+
+
+def check_score_is_known(env: envs.Env) -> None:
+    if hides_score(env):
+        raise ValueError(
+            "an AtariVectorEnv does not show whether it clips rewards, so its score is unknown. "
+            "Evaluate on gymnasium.make_vec('ale_py:ALE/Pong-v5', ...), with the same keywords."
+        )

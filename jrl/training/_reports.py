@@ -11,6 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jrl import envs
+from jrl._common.acting import check_specs
 from jrl._common.counts import check_count, check_steps
 from jrl._common.flat import Flat
 from jrl._common.ranges import check_range
@@ -20,7 +21,7 @@ from jrl.collectors import Policy
 from jrl.datasets import Dataset
 from jrl.envs.adapters import layers
 from jrl.training import _mesh
-from jrl.training._evaluate import evaluate
+from jrl.training._evaluate import check_score_is_known, evaluate
 from jrl.training._plan import Plan, is_normalized
 from jrl.training._rounds import loaders
 from jrl.training._rounds.loops import Offline, naming_missing_rewards
@@ -74,10 +75,12 @@ def check_fits(evaluation: Any, plan: Plan, given: Any) -> None:
             "the dataset's observations are normalised, and those of the evaluation are not. "
             "Give the raw dataset to an agent with normalize_observations=True."
         )
-    for name in ("observation_spec", "action_spec"):
-        ours, theirs = (getattr(owner, name) for owner in (source, env))
-        if _shapes(ours) != _shapes(theirs):
-            raise ValueError(f"the evaluation's '{name}' is {theirs}; the run's is {ours}")
+    check_score_is_known(env)
+    # The run's policy will make this check too, but only at the first evaluation.
+    bounds = not (plan.agent.normalize_observations or (source.env and _scales(source.env)))
+    specs = source.observation_spec, source.action_spec
+    raw = envs.for_evaluation(env, None)
+    check_specs(specs, (raw.observation_spec, raw.action_spec), source.env is not None, bounds)
 
 
 def measure(evaluation: Evaluation, policy: Policy, seed: int) -> dict[str, float]:
@@ -106,8 +109,8 @@ def _mean_of_known(values: np.ndarray) -> float:
     return float(known.mean()) if known.size else math.nan
 
 
-def _shapes(spec: Any) -> Any:
-    return jax.tree.structure(spec), [leaf.shape for leaf in jax.tree.leaves(spec)]
+def _scales(env: envs.Env) -> bool:
+    return any(isinstance(layer, envs.NormalizeObservation) for layer in layers(env))
 
 
 class Validation:

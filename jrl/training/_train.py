@@ -22,6 +22,7 @@ from jrl._common.ranges import check_range
 from jrl.agents import Agent
 from jrl.collectors import Policy
 from jrl.datasets import Dataset
+from jrl.envs.adapters import hides_score
 from jrl.specs import Spec
 from jrl.training import _mesh
 from jrl.training._plan import PRIOR_FRACTION, Plan, make_plan
@@ -128,7 +129,7 @@ def train(
         kept = changed_defaults.kept_by(origin, agent, only_networks=stored is None)
         plan = make_plan(
             changed_defaults.as_it_began(agent, kept),
-            env,
+            restore.env_as_it_began(env, stored),
             steps,
             action_spec,
             mesh=mesh,
@@ -267,6 +268,8 @@ class _Trainer:
         driver.check_weights()
         row: Row = {"step": driver.step, "seconds": time.monotonic() - self._began}
         row |= {name: float(mean) for name, mean in driver.totals.means().items()}
+        if self.plan.env is not None and hides_score(self.plan.env):
+            row["episode_reward_sum"] = row.pop("episode_return")
         if self.validation is not None:
             row["validation_loss"] = self.validation.measure(driver.state.agent)
         if self.evaluation is not None:

@@ -32,9 +32,9 @@ def test_the_carry_goes_on_across_batches_and_is_zero_after_an_episodes_end(env)
     counts = np.concatenate([first["carry"]["count"], second["carry"]["count"]])
     assert_array_equal(counts[..., 0].T, [[0, 1, 2, 0, 1, 2, 0, 1]] * 2)
     assert "carry" not in first["next"]
-    assert_array_equal(collector.state.observation.carry["count"], [[2], [2]])
+    assert_array_equal(collector.state.carry["count"], [[2], [2]])
     restarted = collectors.start(env, KEY, statistics=collector.state)
-    assert_array_equal(restarted.observation.carry["count"], [[0], [0]])
+    assert_array_equal(restarted.carry["count"], [[0], [0]])
     assert "carry" not in collectors.collect(env, None, restarted, 1)[1]
 
 

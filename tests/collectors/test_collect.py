@@ -206,12 +206,4 @@ def test_a_tracked_return_never_stalls():
     running, _ = collectors.track_episodes(None, ones(2**24 + 100))
     for _ in range(10):
         running, _ = collectors.track_episodes(copy.deepcopy(running), ones(1))
-    total, length = running
-    assert total == length == 2**24 + 110
-
-
-def test_a_plain_pair_can_be_the_carry_of_a_scan():
-    batches = {"next": {"reward": np.ones((3, 2, 1), "f"), "done": np.zeros((3, 2, 1), bool)}}
-    start = np.float32([2**24]), np.int32([5])
-    (total, length), _ = jax.lax.scan(collectors.track_episodes, start, batches)
-    assert (total, length) == (2**24 + 6, 11)
+    assert running.total == running.length == 2**24 + 110

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import jrl
 from jrl._common import transfer as _transfer
-from jrl.collectors import _host_policy
+from jrl.collectors import _host_loop
 
 KEY = jax.random.key(0)
 
@@ -39,7 +39,7 @@ def test_any_dtypes_and_shapes_cross_as_one_array_bit_for_bit():
 
 
 def test_a_step_makes_one_upload_and_one_download(monkeypatch):
-    calls, act = [], _host_policy._act_packed
+    calls, act = [], _host_loop._act_packed
 
     def counted(*arguments):
         result = act(*arguments)
@@ -51,7 +51,7 @@ def test_a_step_makes_one_upload_and_one_download(monkeypatch):
         action = jax.random.categorical(key, jnp.where(action_mask, weight, -jnp.inf))
         return {"action": action, "value": observation * weight, "seen": action_mask}
 
-    monkeypatch.setattr(_host_policy, "_act_packed", counted)
+    monkeypatch.setattr(_host_loop, "_act_packed", counted)
     monkeypatch.setattr(_transfer, "is_worth_packing", lambda arrays: True)
     env = jrl.envs.from_gymnasium("Taxi-v4", num_envs=3)
     batch = jrl.collectors.rollout(env, Partial(policy, np.float32(2)), KEY, 5)

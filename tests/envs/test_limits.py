@@ -9,7 +9,7 @@ from gymnasium import spaces
 from jax._src import xla_bridge
 
 from jrl import collectors, envs
-from jrl.envs.adapters import OpenEpisodes, count_step
+from jrl.envs.adapters import RunningReturn
 from jrl.specs import Box
 from tests.envs import toys
 from tests.envs.adapted import host_counter, jax_counter
@@ -147,8 +147,8 @@ def test_a_very_long_step_limit_is_kept(make, limit):
 
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_an_episodes_length_never_wraps(xp):
-    running = xp.zeros(2, "f"), xp.array([2**31 - 2, 2**31 - 1], np.int32)
-    _, totals = count_step(running, xp.ones(2, "f"), xp.zeros(2, bool), xp)
+    running = RunningReturn.zero(2, xp)._replace(length=xp.array([2**31 - 2, 2**31 - 1], np.int32))
+    _, totals = running.after(xp.ones(2, "f"), xp.zeros(2, bool), xp)
     np.testing.assert_array_equal(totals["episode_length"], np.full(2, 2**31 - 1, "i"), strict=True)
 
 
@@ -156,17 +156,16 @@ def test_an_episodes_length_never_wraps(xp):
 def test_an_episodes_return_never_stalls(make):
     env = envs.EpisodeStatistics(make(1, limit=100))
     state, _ = env.reset(KEY)
-    total, length = state.own
-    state = state._replace(own=OpenEpisodes(total + 2**30, length, state.own.return_error))
+    state = state._replace(own=state.own._replace(total=state.own.total + 2**30))
     for _ in range(16):  # The rewards count up, and each is under half of float32's step here.
         state, next_, _ = env.step(state, np.zeros(1, int))
     assert next_["episode_return"] == np.float32(2**30 + 136) == 2**30 + 128
 
 
 def test_an_infinite_return_stays_infinite():
-    running = OpenEpisodes.none(1, jnp)
+    running = RunningReturn.zero(1, jnp)
     for reward in (-np.inf, 1.0):
-        running, totals = count_step(running, jnp.full(1, reward), jnp.zeros(1, bool), jnp)
+        running, totals = running.after(jnp.full(1, reward), jnp.zeros(1, bool), jnp)
     assert totals["episode_return"] == -np.inf
 
 

@@ -161,7 +161,7 @@ def test_arguments_that_cannot_take_effect_are_refused():
         (dqn, env, {"policy_device": "cpu"}, "'policy_device' would be ignored"),
         (dqn, env, {"checkpoint_seconds": -1}, "'checkpoint_seconds' is -1"),
         (dqn, host, {"evaluation": Evaluation(host)}, "make a second env"),
-        (dqn, env, {"evaluation": Evaluation(host)}, "evaluation's 'observation_spec'"),
+        (dqn, env, {"evaluation": Evaluation(host)}, "env's 'observation_spec'"),
         (PPO(normalize_observations=True), child.cartpole(), {}, "Keep one of them"),
     ]:
         with pytest.raises(ValueError, match=message):

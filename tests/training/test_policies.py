@@ -256,5 +256,5 @@ WIDE = Box((1,), low=-2, high=2)
 def test_a_policy_refuses_an_env_with_other_specs(trained, other, tmp_path):
     run = train(A2C(hidden=(), rollout_steps=2), trained(), steps=4, directory=tmp_path)
     for policy in (run.policy, load_policy(tmp_path)):
-        with pytest.raises(ValueError, match="the policy was trained with the"):
+        with pytest.raises(ValueError, match="but the policy was trained with"):
             jrl.evaluate(policy, other())

@@ -117,7 +117,7 @@ class OnPolicyAgent(Agent):
         samples = {key: x for key, x in batch.items() if key != "next"}
         samples |= self.estimate(state, batch | {"observation": seen, "next": after})
         if remembers:
-            samples["next"] = {"done": after["done"]}
+            samples["next"] = {key: after[key] for key in ("done", "agents") if key in after}
             return as_history(_cut(samples, self.sequence_length))
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), samples)
 

@@ -27,8 +27,8 @@ class IPPO(PPO):
         share_weights: Whether agents with equal observation and action specs have one network.
         agent_ids: Whether agents that share one also see which of them they are.
         team_reward: Whether each agent learns from `next.reward`, up to the end of the team's
-            episode. Otherwise it learns from its own reward in `next.agents`, until it leaves. An
-            env without that entry has only the team's.
+            episode. Otherwise it learns from its own reward in `next.agents`, until its life
+            ends, also across a pause. An env without that entry has only the team's.
     """
 
     share_weights: bool = static(True, needs="make_networks")
@@ -54,7 +54,7 @@ class IPPO(PPO):
             critic_coeff=self.critic_coeff,
             clip_value=self.clip_value,
             normalize_advantage=self.normalize_advantage,
-            value_while_absent=self.team_reward,
+            value_while_absent=True,
             loss_function="l2",
         )
 
@@ -78,7 +78,7 @@ class IPPO(PPO):
             per_sample(state.nets.value(x), (*shape, len(names)), "the result of 'value'")
             for x in (rollout["observation"], after["observation"])
         )
-        agents, found = after.get("agents"), {}
+        agents, found, lmbda = after.get("agents"), {}, self.lmbda
 
         def own(key: str) -> jax.Array:
             columns = [per_sample(agents[n][key], shape, f"next.agents.{n}.{key}") for n in names]
@@ -87,14 +87,16 @@ class IPPO(PPO):
         if agents is not None:
             found["active"] = own("active")
         if agents is not None and not self.team_reward:
-            if "raw_reward" in after:
+            if "raw_reward" in after and "raw_reward" not in agents[names[0]]:
                 raise ValueError(
                     "the env clips or scales the team's reward, which would be ignored, since each "
                     "agent learns from its own. Set team_reward=True, or remove that transform."
                 )
             reward, ended, cut = own("reward"), own("terminated"), own("truncated")
             terminated = ended | (terminated[..., None] & ~cut)
-            done = done[..., None] | ended | cut | ~found["active"]
+            done = done[..., None] | ended | cut
+            # An absent agent observes nothing, so a return runs through a pause without its values.
+            lmbda = jnp.where(jnp.roll(found["active"], -1, 0), self.lmbda, 1.0)
         advantage, target = multi_agent_gae(
             reward,
             value,
@@ -102,7 +104,7 @@ class IPPO(PPO):
             done,
             terminated,
             gamma=self.gamma,
-            lmbda=self.lmbda,
+            lmbda=lmbda,
             time_axis=0,
             agent_axis=-1,
         )

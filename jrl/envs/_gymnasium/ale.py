@@ -1,6 +1,5 @@
 """ALE's own vector env, which by default clips rewards where nothing can read the game's."""
 
-import warnings
 from typing import Any
 
 import gymnasium
@@ -22,12 +21,6 @@ def with_own_rewards(env: VectorEnv) -> VectorEnv:
             f"{env} steps only {core.batch_size} of its envs at a time. Leave out batch_size."
         )
     if core.spec is None:
-        warnings.warn(
-            f"jrl cannot see the options of {core}. Unless it has reward_clipping=False, episode "
-            "returns are sums of clipped rewards, not the game's score. Build it with "
-            "gymnasium.make_vec, and they are the score either way.",
-            stacklevel=4,
-        )
         return env
     if core.spec.kwargs.get("life_loss_info"):
         raise ValueError(
@@ -44,3 +37,8 @@ def with_own_rewards(env: VectorEnv) -> VectorEnv:
     *_, innermost = wrappers_of(env)
     innermost.env = ClipReward(twin, -1, 1)
     return env
+
+
+def hides_score(env: VectorEnv) -> bool:
+    """Whether this is ALE's env without a spec. Nothing then shows whether it clips rewards."""
+    return is_ale(env) and env.unwrapped.spec is None

@@ -19,7 +19,7 @@ from jrl._common.masks import MASK
 from jrl._common.moments import Moments
 from jrl.batch import Batch
 from jrl.envs._env import Env, check_info_keys, successor
-from jrl.envs._gymnasium.ale import is_ale, with_own_rewards
+from jrl.envs._gymnasium.ale import hides_score, is_ale, with_own_rewards
 from jrl.envs._gymnasium.group import Group
 from jrl.envs._gymnasium.reader import Recording
 from jrl.envs._gymnasium.vector import Vector
@@ -81,7 +81,9 @@ def from_gymnasium(
                 f"{env} is already built, with {env.num_envs} envs. To choose num_envs, workers "
                 "or the env's options, pass an id or a factory."
             )
-        return GymnasiumEnv(_engine_for(env, recording), env.num_envs, check).with_normalizer()
+        built = GymnasiumEnv(_engine_for(env, recording), env.num_envs, check)
+        built._hides_score = hides_score(env)
+        return built.with_normalizer()
     num_envs = check_count(1 if num_envs is None else num_envs, "num_envs")
     if workers and check_count(workers, "workers") > num_envs:
         raise ValueError(f"{workers} workers need at least as many envs; num_envs is {num_envs}")

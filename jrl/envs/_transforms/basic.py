@@ -9,7 +9,7 @@ import numpy as np
 from jrl._common.counts import check_count
 from jrl.batch import Batch
 from jrl.envs._env import Step, reward_spec
-from jrl.envs._returns import LONGEST, OpenEpisodes, count_step
+from jrl.envs._returns import LONGEST, RunningReturn
 from jrl.envs._transforms.base import RewardTransform, Transform, raw_reward
 from jrl.specs import Box, Discrete, Spec, entries
 
@@ -170,10 +170,10 @@ class EpisodeStatistics(Transform):
         return {"episode_return": reward_spec(), "episode_length": Box((), np.int32, low=0)}
 
     def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
-        return OpenEpisodes.none(self.num_envs, self._xp), observation
+        return RunningReturn.zero(self.num_envs, self._xp), observation
 
     def _after(self, own: Any, next_: Batch, observation: Any) -> Step:
-        own, totals = count_step(own, raw_reward(next_), next_["done"], self._xp)
+        own, totals = own.after(raw_reward(next_), next_["done"], self._xp)
         return own, next_ | totals, observation
 
 

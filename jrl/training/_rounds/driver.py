@@ -134,7 +134,8 @@ def whole_round(loop: Loop, constants: Constants, flat: Flat, loader: Any) -> tu
     state = flat.tree
     collector, gathered = loader.gather(loop.request(constants, state), state.collector)
     if collector is not None:
-        collector = collector._replace(observation=shard_batch(collector.observation))
+        observation, carry = shard_batch((collector.observation, collector.carry))
+        collector = collector._replace(observation=observation, carry=carry)
     state, readings = loop.learn(constants, state.replace(collector=collector), gathered)
     return Flat(Flat.of(state).leaves, flat.structure), readings
 

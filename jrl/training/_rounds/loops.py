@@ -25,7 +25,7 @@ from jrl._common.span import Span
 from jrl.agents import AgentState
 from jrl.batch import Batch, key_name, shard_batch
 from jrl.envs import Scaler
-from jrl.envs.adapters import OpenEpisodes, mask_in
+from jrl.envs.adapters import RunningReturn, mask_in
 from jrl.networks import memories
 from jrl.replay import Buffer, Prioritized, ShardedBuffer, Slices
 from jrl.specs import Box, Discrete
@@ -171,7 +171,7 @@ class Online(Loop):
 
     def first_state(self, agent: Any, key: jax.Array) -> RunState:
         state = super().first_state(agent, key)
-        return state.replace(episodes=OpenEpisodes.none(self.num_envs, jnp))
+        return state.replace(episodes=RunningReturn.zero(self.num_envs, jnp))
 
     def request(self, constants: Constants, state: RunState) -> collectors.Policy:
         return constants.agent.policy(state.agent, explore=True, progress=constants.progress(state))

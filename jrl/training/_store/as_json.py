@@ -1,6 +1,7 @@
 """Specs and settings as JSON."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +11,16 @@ import numpy as np
 from jrl.specs import Box, Discrete, Spec
 
 CUSTOM = "custom"
+_MOST_NUMBERS = 2**27
 
 
 def spec_to_json(spec: Spec) -> Any:
     if spec is None:
         return None
     if isinstance(spec, Mapping):
-        return {"dict": {key: spec_to_json(part) for key, part in spec.items()}}
+        # JSON turns every key into a string, which would change how numbers are sorted.
+        keys = {} if all(isinstance(key, str) for key in spec) else {"keys": plain([*spec])}
+        return {"dict": {str(key): spec_to_json(part) for key, part in spec.items()}} | keys
     if isinstance(spec, tuple | list):
         return {"tuple": [spec_to_json(part) for part in spec]}
     common = {"shape": list(spec.shape), "dtype": spec.dtype.name}
@@ -29,9 +33,12 @@ def spec_from_json(stored: Any) -> Spec:
     if stored is None:
         return None
     if "dict" in stored:
-        return {key: spec_from_json(part) for key, part in stored["dict"].items()}
+        keys = stored.get("keys", stored["dict"])
+        return {key: spec_from_json(stored["dict"][str(key)]) for key in keys}
     if "tuple" in stored:
         return tuple(map(spec_from_json, stored["tuple"]))
+    if math.prod(stored["shape"]) > _MOST_NUMBERS:  # Its bounds would be allocated.
+        raise ValueError(f"a spec of shape {stored['shape']} has over {_MOST_NUMBERS:,} numbers")
     return Discrete(**stored) if "n" in stored else Box(**stored)
 
 

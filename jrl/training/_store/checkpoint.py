@@ -76,19 +76,23 @@ def save(folder: Path, step: int, arrays: dict[str, Any], record: dict[str, Any]
 
 def load(path: Path, closing: contextlib.ExitStack) -> Checkpoint:
     """Open a checkpoint, and check every array's checksum and size."""
-
-    def of_process(number: int) -> dict[str, _StoredArray]:
-        archive = closing.enter_context(open_archive(path / "state" / f"{number}.npz"))
-        if (name := archive.testzip()) is not None:
-            raise ValueError(f"the checksum of '{name.removesuffix('.npy')}' is wrong")
-        return {x.removesuffix(".npy"): _StoredArray(archive, x) for x in archive.namelist()}
-
-    arrays = of_process(0)
+    arrays = open_arrays(path / "state" / "0.npz", closing)
     record = json.loads(np.asarray(arrays.pop(_RECORD)).tobytes())
     if record["format_version"] <= FORMAT_VERSION:
         for number in range(1, record["processes"]):
-            arrays |= of_process(number)
+            arrays |= open_arrays(path / "state" / f"{number}.npz", closing)
     return Checkpoint(str(path), arrays, record)
+
+
+def open_arrays(path: Path, closing: contextlib.ExitStack) -> dict[str, Any]:
+    """The arrays of an `.npz` file, each checked against its checksum and size but not yet kept."""
+    archive = closing.enter_context(open_archive(path))
+    # jrl compresses nothing, so the file's size limits the memory that its arrays take.
+    if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
+        raise ValueError("it unpacks to more than its size, so jrl has not written it")
+    if (name := archive.testzip()) is not None:
+        raise ValueError(f"the checksum of '{name.removesuffix('.npy')}' is wrong")
+    return {x.removesuffix(".npy"): _StoredArray(archive, x) for x in archive.namelist()}
 
 
 class _StoredArray:

@@ -1,9 +1,10 @@
 """A trained policy as one `.npz` file: its arrays by name, and a JSON header to rebuild it from."""
 
+import contextlib
 import dataclasses
 import json
 import os
-import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from jrl.collectors import Policy
 from jrl.training._store import changed_defaults, fingerprints, format_1
 from jrl.training._store.arrays import bits_of, fill, is_key, named_leaves
 from jrl.training._store.as_json import CUSTOM, spec_from_json
+from jrl.training._store.checkpoint import open_arrays
 
 POLICY_FILE, BEST_POLICY_FILE = "policy.npz", "best_policy.npz"
 FORMAT_VERSION = 2
@@ -63,29 +65,27 @@ def load_policy(
         ValueError: The file is damaged, is from a newer jrl, or does not fit `agent`.
     """
     path = _file_of(Path(path).expanduser(), best)
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            arrays = dict(archive)
+    with _blaming(path), contextlib.ExitStack() as closing:
+        arrays = {name: np.asarray(x) for name, x in open_arrays(path, closing).items()}
         header = json.loads(arrays.pop("header").item())
         version = header["format_version"]
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        EOFError,
-        RuntimeError,
-        zipfile.BadZipFile,
-    ) as error:
-        raise ValueError(f"{path} is damaged, or not a jrl policy: {error!r}") from error
     if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(f"{path} has format {version}, from a newer jrl than this one")
-
-    specs = [spec_from_json(header["settings"][key]) for key in ("observation_spec", "action_spec")]
-    if header.get("began_in_format", version) == 1:
-        specs[0] = format_1.observation_spec(specs[0])
-    builder = agent or _agent_of(header["settings"], path)
-    builder = changed_defaults.as_it_began(builder, changed_defaults.kept_by(header, builder))
-    skeleton, nets = _skeleton(builder, header, specs)
+    with _blaming(path):
+        settings = header["settings"]
+        specs = [spec_from_json(settings[key]) for key in ("observation_spec", "action_spec")]
+        if header.get("began_in_format", version) == 1:
+            specs[0] = format_1.observation_spec(specs[0])
+        builder = agent or _agent_of(settings, len(arrays))
+    if builder is None:
+        raise ValueError(
+            f"{path} is from your own networks, cell or class ({settings['agent']}): "
+            "pass that 'agent'"
+        )
+    # An error in building the user's own agent is not the file's.
+    with contextlib.nullcontext() if agent else _blaming(path):
+        builder = changed_defaults.as_it_began(builder, changed_defaults.kept_by(header, builder))
+        skeleton, nets = _skeleton(builder, header, specs)
     expected = stored_leaves(skeleton, "policy." if version > 1 else "")
     for name in sorted(arrays.keys() | expected.keys()):
         stored, needed = (tree[name].shape if name in tree else None for tree in (arrays, expected))
@@ -109,13 +109,26 @@ def _file_of(path: Path, best: bool) -> Path:
     return path / (BEST_POLICY_FILE if best else POLICY_FILE)
 
 
-def _agent_of(settings: dict[str, Any], path: Path) -> agents.Agent:
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in reading what a file says, the error names the file."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is damaged, or not a jrl policy: {error!r}") from error
+
+
+def _agent_of(settings: dict[str, Any], arrays: int) -> agents.Agent | None:
+    """The built-in agent that a header describes, or None if it is the user's own."""
     name, options = settings["agent"], settings["options"]
-    if name not in agents.__all__ or CUSTOM in (options["networks"], options.get("cell")):
-        raise ValueError(
-            f"{path} is from your own networks, cell or class ({name}): pass that 'agent'"
-        )
-    kind = getattr(agents, name)
+    kind = getattr(agents, name) if name in agents.__all__ else None
+    is_agent = isinstance(kind, type) and issubclass(kind, agents.Agent)
+    if kind is None or not is_agent or CUSTOM in (options["networks"], options.get("cell")):
+        return None
+    if len(options["hidden"]) > arrays:  # Building so many layers could take hours.
+        raise ValueError(f"it names {len(options['hidden'])} layers, and has {arrays} arrays")
     static = {field.name for field in dataclasses.fields(kind) if field.metadata.get("static")}
     return kind(**{k: x for k, x in options.items() if k in static and k not in _TRAINING_ONLY})
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,11 +13,13 @@ import jax
 
 from jrl._common.moments import RunningMoments
 from jrl.agents import AgentState
+from jrl.envs.adapters import AdoptedNormalizer, NormalizedInside
 from jrl.training._plan import Plan
 from jrl.training._rounds.driver import restart_episodes
 from jrl.training._state import Run, RunState
 from jrl.training._store import buffers, changed_defaults, fingerprints, format_1, settings
 from jrl.training._store.arrays import bits_of, fill, named_leaves
+from jrl.training._store.as_json import spec_from_json
 from jrl.training._store.checkpoint import Checkpoint
 from jrl.training._store.directory import latest_checkpoint
 
@@ -24,9 +27,20 @@ from jrl.training._store.directory import latest_checkpoint
 _OPTIONAL = (".mean_error", ".variance_error", ".count_error", ".return_error")
 
 
+def env_as_it_began(env: Any, stored: dict[str, Any] | None) -> Any:
+    """In an older run, a Gymnasium wrapper or a TorchRL transform kept its statistics to itself."""
+    if stored is None or not isinstance(env, AdoptedNormalizer):
+        return env
+    old = stored["settings"]
+    is_older = old.get("env") is None or "normalized_inside" in old.get("env_keywords", ())
+    if not is_older or old.get("transforms"):
+        return env
+    return NormalizedInside(env, spec_from_json(old["observation_spec"]))
+
+
 def resume(plan: Plan, fresh: RunState, found: Checkpoint) -> RunState:
     """The checkpoint's state, in place of `fresh`. Its buffer grows if the run has."""
-    arrays, buffer = found.arrays_for(fresh.agent), fresh.buffer
+    arrays, buffer = _with_new_names(found.arrays_for(fresh.agent), fresh), fresh.buffer
     state = fill(arrays, "", fresh.replace(buffer=None), found.name, _OPTIONAL)
     # A simulator's state cannot be saved, so its open episodes end here and new ones begin.
     restart = plan.on_host_env and found.record["rounds"] < plan.rounds
@@ -40,6 +54,21 @@ def resume(plan: Plan, fresh: RunState, found: Checkpoint) -> RunState:
             buffer = buffers.refill(old, buffer, cut=restart, change=change)
     state = found.upgraded(plan, state).replace(buffer=buffer)
     return restart_episodes(plan, state) if restart else state
+
+
+def _with_new_names(arrays: dict[str, Any], state: RunState) -> dict[str, Any]:
+    """Older checkpoints number a return and its length, and hold the carry in the observation."""
+    names = {}
+    for name in named_leaves(state.replace(agent=None, buffer=None)):
+        if (owner := name.removesuffix("return_error")) != name:
+            names |= {f"{owner}0": f"{owner}total", f"{owner}1": f"{owner}length"}
+    has_carry = state.collector is not None and state.collector.carry is not None
+    if has_carry and not any(name.startswith("collector.carry") for name in arrays):
+        names |= {f"collector.observation.{x}": f"collector.{x}" for x in ("observation", "carry")}
+    if not names:
+        return arrays
+    pattern = re.compile(f"^({'|'.join(map(re.escape, names))})(?=[.[]|$)")
+    return {pattern.sub(lambda found: names[found[1]], name): x for name, x in arrays.items()}
 
 
 @dataclasses.dataclass(frozen=True)

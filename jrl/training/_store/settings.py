@@ -161,6 +161,8 @@ def _differences(stored: Any, given: Any, name: str) -> list[str]:
     if isinstance(stored, dict) and isinstance(given, dict):
         pairs = ((key, f"{name}.{key}".lstrip(".")) for key in sorted(stored.keys() | given.keys()))
         return [line for k, at in pairs for line in _differences(stored.get(k), given.get(k), at)]
+    if name.endswith(".keys") and "_spec" in name and stored is None:  # Older runs lack them.
+        return []
     if name.endswith((".low", ".high")) and "_spec" in name and None not in (stored, given):
         # A bound that float32 cannot hold may have been rounded the other way.
         same = np.shape(stored) == np.shape(given) and np.allclose(stored, given, 1e-6, 0)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 
+import jrl
 from jrl import collectors, envs, networks
 from tests.envs.adapted import ale
 
@@ -148,9 +149,13 @@ def test_a_built_pool_is_pointed_to_from_envpool():
         envs.from_envpool(pool)
 
 
-def test_ale_with_hidden_options_warns_of_clipping():
-    with pytest.warns(UserWarning, match="sums of clipped rewards"):
-        envs.from_gymnasium(AtariVectorEnv("pong", 1)).close()
+def test_rewards_that_ale_may_have_clipped_are_never_called_a_return():
+    options = {"max_num_frames_per_episode": 8, "noop_max": 0, "img_height": 8, "img_width": 8}
+    with envs.from_gymnasium(AtariVectorEnv("pong", 1, **options)) as env:
+        run = jrl.train(jrl.agents.A2C(hidden=(), rollout_steps=4), env, steps=4, progress=False)
+        assert {"episode_return", "episode_reward_sum"} & set(run.metrics) == {"episode_reward_sum"}
+        with pytest.raises(ValueError, match=r"Evaluate on gymnasium\.make_vec"):
+            jrl.evaluate(run.policy, env)
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 1}, {"life_loss_info": True}])

@@ -1,0 +1,23 @@
+"""The calls of the runs in `layouts_v2/`, which an earlier release stored after 32 steps."""
+
+import gymnasium
+
+import jrl
+from jrl import envs
+
+
+def with_memory(directory, steps):
+    agent = jrl.agents.A2C(hidden=(), memory=2, rollout_steps=4, anneal=False)
+    env = envs.EpisodeStatistics(envs.from_gymnax("CartPole-v1", 2))
+    return jrl.train(agent, env, steps=steps, directory=directory, progress=False)
+
+
+def wrapped_env():
+    return envs.from_gymnasium(
+        lambda: gymnasium.wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))
+    )
+
+
+def in_wrapper(directory, steps):
+    agent = jrl.agents.A2C(hidden=(), rollout_steps=4, anneal=False)
+    return jrl.train(agent, wrapped_env(), steps=steps, directory=directory, progress=False)
