@@ -28,7 +28,7 @@ def test_a_flipped_bit_in_an_arrays_header_length_is_noticed(tmp_path):
 
 def test_a_file_that_unpacks_to_more_than_its_size_is_refused(tmp_path):
     np.savez_compressed(tmp_path / "policy.npz", **np.load(SAMPLE), extra=np.zeros(10**6, bool))
-    with pytest.raises(ValueError, match="unpacks to more than its size"):
+    with pytest.raises(ValueError, match="would unpack to"):
         load_policy(tmp_path)
 
 

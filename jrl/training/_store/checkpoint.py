@@ -87,9 +87,6 @@ def load(path: Path, closing: contextlib.ExitStack) -> Checkpoint:
 def open_arrays(path: Path, closing: contextlib.ExitStack) -> dict[str, Any]:
     """The arrays of an `.npz` file, each checked against its checksum and size but not yet kept."""
     archive = closing.enter_context(open_archive(path))
-    # jrl compresses nothing, so the file's size limits the memory that its arrays take.
-    if sum(member.file_size for member in archive.infolist()) > path.stat().st_size:
-        raise ValueError("it unpacks to more than its size, so jrl has not written it")
     if (name := archive.testzip()) is not None:
         raise ValueError(f"the checksum of '{name.removesuffix('.npy')}' is wrong")
     return {x.removesuffix(".npy"): _StoredArray(archive, x) for x in archive.namelist()}
