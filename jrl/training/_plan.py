@@ -1,6 +1,7 @@
 """From a call's arguments to the plan of a run. Whatever must be refused is refused here."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import warnings
@@ -59,6 +60,13 @@ class Source:
             return False
         example = jax.tree.map(lambda leaf: np.zeros(leaf.shape, bool), self.observation_spec)
         return mask_in(example, self.action_spec, self.observation_spec) is not None
+
+    @functools.cached_property
+    def has_masks(self) -> bool:
+        """Whether there are action masks, in the observation or beside it."""
+        if self.env is not None:
+            return "action_mask" in self.env.extras_spec
+        return self.reads_mask or "action_mask" in (self.first_batch or self.data[np.zeros(1, int)])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax
 
 from jrl import envs
 from jrl._common.acting import CompletePolicy, Wrapper, batch_shape, has_extras, with_blanks
-from jrl._common.masks import MASK, as_mask
+from jrl._common.masks import as_mask
 from jrl.collectors import Policy
 from jrl.envs.adapters import NormalizedInside
 from jrl.networks import TeamActor, TeamQ
@@ -79,7 +79,7 @@ def final_policy(plan: Plan, state: RunState) -> CompletePolicy:
     return CompletePolicy.of(
         policy if env is None else envs.freeze(env, state.collector, policy),
         specs=plan.loop.specs,
-        masked=plan.loop.reads_mask if env is None else MASK in env.extras_spec,
+        masked=plan.source.has_masks,
         trained_on="data" if env is None else "env",
         takes_raw=not isinstance(env, NormalizedInside),
     )

@@ -154,6 +154,13 @@ def test_a_dataset_with_masks_in_its_observations_gives_a_policy_that_keeps_to_t
     assert illegal(observation | {"action": np.asarray(policy(observation))}) == 0
 
 
+def test_a_policy_from_a_dataset_with_masks_beside_its_observations_demands_them():
+    rows = jrl.collectors.rollout(envs.from_gymnasium(toys.Gate), None, KEY, 6)
+    policy = train(DQN(hidden=()), jrl.datasets.from_rollout(rows), steps=1).policy
+    with pytest.raises(ValueError, match="trained with action masks"):
+        policy(rows["observation"])
+
+
 OBSERVATIONS = [
     Box((3,), low=-5, high=90),
     Box((8, 8, 2), np.uint8),
