@@ -71,5 +71,5 @@ def test_agents_that_act_differently_do_not_share_a_program():
     class Mine(DQN):
         pass
 
-    agents = [DQN(), Mine(), DQN(double_dqn=False)]
+    agents = [DQN(), Mine(), DQN(double_dqn=False), DQN(n_step=3)]
     assert len(set(map(jax.tree.structure, agents))) == len(set(agents)) == len(agents)

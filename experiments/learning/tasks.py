@@ -154,7 +154,7 @@ TASKS = (
     Task(IQL(**OFFLINE, expectile=0.9), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
     Task(IQL(**OFFLINE, expectile=0.9), "Pendulum-v1", 50_000, "d3rlpy", data=RANDOM),
     Task(CQL(**OFFLINE, num_random=4), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
-    Task(TD3BC(**OFFLINE), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
+    Task(TD3BC(**OFFLINE, scale_cloning=False), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
     Task(PPO(), "Hopper-v5", 1_000_000, "SB3", num_envs=8, normalize=True),
     with_preset(SAC, "mujoco", "HalfCheetah-v5", 100_000).beside("SBX", "SAC", ZOO_SAC),
     with_preset(SAC, "mujoco", "Hopper-v5", 300_000).beside("SBX", "SAC", ZOO_SAC),

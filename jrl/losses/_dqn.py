@@ -19,6 +19,7 @@ from jrl.losses._pieces import (
     read,
     summarize,
     td_target,
+    valid_mean,
 )
 from jrl.losses._roles import (
     action_index,
@@ -94,6 +95,8 @@ def distributional_dqn(
         m = p̄(s', a*), with each atom z moved to y(z) and shared between its two neighbours,
         loss = td_error = −Σᵢ mᵢ log pᵢ(s, a)
 
+    `info["outside_support"]` is the share of samples whose mean y(z) lies outside the support.
+
     Args:
         nets: `q`, observation -> logits or log-probabilities `[..., n_atoms, n_actions]`.
         targets: `q`.
@@ -123,11 +126,17 @@ def distributional_dqn(
     def move(atom: jax.Array) -> jax.Array:
         return td_target(batch, jnp.full(samples, atom, next_p.dtype), gamma=gamma)
 
-    mass = _project(jax.lax.stop_gradient(next_p), jax.vmap(move, out_axes=-1)(atoms), atoms)
+    moved = jax.vmap(move, out_axes=-1)(atoms)
+    mass = _project(jax.lax.stop_gradient(next_p), moved, atoms)
+    target, rounding = jnp.sum(next_p * moved, -1), 1e-5 * (atoms[-1] - atoms[0])
+    outside = (target < atoms[0] - rounding) | (target > atoms[-1] + rounding)
     loss = -jnp.sum(mass * log_p, -1)
     return summarize(
         {"loss": loss},
-        {"td_error": on_valid(loss, batch)},
+        {
+            "td_error": on_valid(loss, batch),
+            "outside_support": valid_mean(outside.astype(loss.dtype), batch),
+        },
         batch,
         normalize_weights=normalize_weights,
         reduction=reduction,

@@ -125,6 +125,7 @@ def make_plan(
         raise TypeError(f"expected an agent, such as jrl.agents.PPO(); got {agent!r}")
     agent.check_settings()
     kind = _what_it_learns_from(agent, given)
+    agent = agent.for_run(online=kind != "data")
     source = _open_source(agent, given, action_spec)
     if not resuming:
         _refuse_ignored_settings(agent, source, kept)
@@ -248,7 +249,7 @@ def _endless(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 def _refuse_ignored_settings(agent: Agent, source: Source, kept: Collection[str]) -> None:
     ignored = agent.ignored_settings(source.action_spec, source.env is not None)
-    if source.first_batch is not None and getattr(agent, "n_step_on_data", 1) > 1:
+    if source.first_batch is not None and getattr(agent, "n_step", 1) > 1:
         raise ValueError(
             "'n_step' would be ignored, since batches do not hold the steps that follow theirs. "
             "Leave it out and sample batches that span several steps, or pass a dataset."
@@ -279,7 +280,7 @@ def _refuse_normalized(data: Any, name: str) -> None:
 
 
 def _span_on_data(agent: Any, source: Source, specs: Flat) -> Span:
-    n_step = int(getattr(agent, "n_step_on_data", 1)) if source.has_dataset else 1
+    n_step = int(getattr(agent, "n_step", 1)) if source.has_dataset else 1
     key = jax.eval_shape(lambda: jax.random.key(0))
     span = loops.span_of(agent, n_step, loops.init_agent.eval_shape(Flat.of(agent), key, specs))
     if span.sequence_length and not source.has_dataset:

@@ -270,6 +270,9 @@ class _Trainer:
         row |= {name: float(mean) for name, mean in driver.totals.means().items()}
         if self.plan.env is not None and hides_score(self.plan.env):
             row["episode_reward_sum"] = row.pop("episode_return")
+        for name, reason in self.plan.agent.unfit_settings(row).items():
+            if name not in self.kept:
+                raise ValueError(f"'{name}' does not fit the task: {reason}")
         if self.validation is not None:
             row["validation_loss"] = self.validation.measure(driver.state.agent)
         if self.evaluation is not None:

@@ -46,7 +46,7 @@ def case(agent, discrete, steps, offline=False, label=""):
         case(DQN(**ONLINE, dueling=True, sampler=Prioritized(), target_period=20), True, 4_000),
         case(DQN(**ONLINE, support=(0.0, 3.0, 13)), True, 4_000, label="-distributional"),
         case(DQN(**ONLINE, n_quantiles=4), True, 4_000, label="-quantiles"),
-        case(Rainbow(**ONLINE, support=(0.0, 3.0, 13)), True, 4_000),
+        case(Rainbow(**ONLINE), True, 4_000),
         case(PQN(**QUICK, rollout_steps=16, epsilon=0.5), True, 6_000),
         case(CrossQ(**ONLINE | {"tau": 0.005}, **COLD), False, 12_000),
         case(TQC(**ONLINE, **COLD, num_critics=2, n_quantiles=5), False, 6_000),

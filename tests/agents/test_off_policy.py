@@ -3,15 +3,16 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 from numpy.testing import assert_allclose
 
 import jrl
-from jrl.agents import SAC, TD3, TQC, CrossQ, DroQ
+from jrl.agents import SAC, TD3, TQC, CrossQ, DroQ, Rainbow
 from jrl.networks import MLP
-from jrl.specs import Box
+from jrl.specs import Box, Discrete
 from tests.agents import tiny
 from tests.agents.helpers import KEY, ONLINE, moved, one_update, train, weights_of
 from tests.training.tasks import bits
@@ -93,3 +94,23 @@ def test_a_target_entropy_for_each_dimension_is_multiplied_by_the_actions_size(k
         for entropy in (SAC.preset("rlpd").target_entropy, -1.5, None)
     )
     assert half == same != usual
+
+
+@pytest.mark.parametrize(("support", "fits"), [((-10.0, 0.0, 5), False), ((0.0, 100.0, 5), True)])
+def test_a_support_that_cuts_off_most_targets_raises(support, fits):
+    def step(state, action, key):
+        return state, state, 50.0, True, False
+
+    env = jrl.envs.from_functions(lambda key: (jnp.ones(1),) * 2, step, Box((1,)), Discrete(2), 8)
+    agent = Rainbow(**ONLINE, support=support)
+    if fits:
+        assert train(agent, env, steps=64).metrics["outside_support"][-1] == 0
+    else:
+        with pytest.raises(ValueError, match=r"'support' .* cuts off 100% of the targets"):
+            train(agent, env, steps=64)
+
+
+def test_a_categorical_network_is_not_trained_as_quantiles():
+    nets = jrl.Networks(q=jrl.networks.CategoricalQ(2, 2, hidden=(), rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="a CategoricalQ needs a 'support'"):
+        one_update(Rainbow(networks=nets), True)

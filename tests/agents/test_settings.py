@@ -70,6 +70,7 @@ OTHER = {
     "mixer": "vdn",
     "warmup_steps": 48,
     "n_quantiles": 3,
+    "n_step": 2,
     "sub_sample_len": 1,
     "critic_hidden": (5,),
     "critic_dropout": 0.5,
@@ -210,6 +211,13 @@ def test_n_step_takes_effect_on_a_dataset_where_it_is_given():
     for options, longest in [({}, 1), ({"n_step": 3}, 3)]:
         metrics = train(Spans(hidden=(4,), **options), data, steps=1).metrics
         assert (metrics["longest"], metrics["miss"]) == (longest, 0)
+
+
+def test_one_compiled_fit_tells_the_default_n_step_from_one_that_is_given():
+    data = source_of(True, False)
+    loss = jax.jit(lambda agent: fit(agent, data, KEY, steps=1, reports=1).metrics["loss"][0])
+    default, three, one = (loss(DQN(hidden=(4,), n_step=n)) for n in (None, 3, 1))
+    assert one == default != three
 
 
 def test_a_schedule_replaces_annealing():

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Compile jrl's programs for accelerators that are not here. See docs/compiled.md.
-#   check.sh [--tpu] [--write | --quick | --only PATTERN] [--dump FOLDER]
+#   check.sh [--tpu] [--quick | --only PATTERN] [--dump FOLDER]
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 python=${PYTHON:-python3}

@@ -1,4 +1,4 @@
-"""Compile every program for every target, report the faults, and fill in the manual's table."""
+"""Compile every program for every target, and report the faults."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,6 @@ import jax
 from jrl._common.files import format_bytes
 from tests.compiled import hlo, planted, programs, targets
 
-PAGE = Path(__file__).parents[2] / "docs" / "compiled.md"
 # The other runs are made of the same rounds, buffers and datasets as these.
 QUICK = "^(?!.* run)|^(PPO|prioritised DQN|IQL) run|run (H100|TPU)"
 
@@ -80,24 +79,11 @@ def compile_all(chosen, pattern):
                 raise
 
 
-def write_table(results, chosen):
-    header = ["Program", *(x for t in chosen for x in (f"{t}: kernels", "inputs", "scratch"))]
-    rows = [header, ["---", *["--:"] * (len(header) - 1)]]
-    for name, found in results.items():
-        rows.append([name, *(cell for target in chosen for cell in found[target].cells)])
-    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
-    table = f"Compiled with JAX {jax.__version__}, not timed.\n\n{table}"
-    start, end = "<!-- table -->\n", "<!-- end of table -->\n"
-    before, _, rest = PAGE.read_text().partition(start)
-    PAGE.write_text(before + start + table + "\n" + rest[rest.index(end) :])
-
-
 def main():
     parser = argparse.ArgumentParser(prog="tests/compiled/check.sh", description=__doc__)
     parser.add_argument("--tpu", action="store_true", help="compile for a TPU v5e too")
     parser.add_argument("--dump", type=Path, help="write each compiled program into this folder")
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--write", action="store_true", help=f"rewrite the table in {PAGE.name}")
     group.add_argument("--only", default="", help="a regular expression for 'program target'")
     group.add_argument(
         "--quick", dest="only", action="store_const", const=QUICK, help="only three runs on a mesh"
@@ -107,9 +93,9 @@ def main():
     chosen = targets.h100s() | (targets.tpus() if options.tpu else {})
     for target, devices in chosen.items():
         prove_detectors(target, devices)
-    results, faults = {}, 0
+    compiled, faults = 0, 0
     for name, target, result in compile_all(chosen, options.only):
-        results.setdefault(name, {})[target] = result
+        compiled += 1
         print(
             "{:32}{:12}{:>5} kernels{:>10} inputs{:>10} scratch".format(name, target, *result.cells)
         )
@@ -118,11 +104,9 @@ def main():
         if options.dump:
             options.dump.mkdir(parents=True, exist_ok=True)
             (options.dump / f"{name} on {target}.txt").write_text(result.text)
-    if not results:
+    if not compiled:
         return f"no program matches {options.only!r}"
     if faults:
         return f"{faults} faults"
-    if options.write:
-        write_table(results, chosen)
     print(f"No faults on {', '.join(chosen)}." + " Add --tpu for a TPU." * (not options.tpu))
     return 0

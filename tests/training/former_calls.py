@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jrl
-from jrl.agents import CQL, FQL, IQL, SAC, CrossQ
+from jrl.agents import CQL, DQN, FQL, IQL, SAC, TD3BC, CrossQ, Rainbow
 from tests.agents import tiny
 
 OBSERVATIONS = np.random.RandomState(0).normal(size=(16, 2)).astype("f")
@@ -23,18 +23,25 @@ AGENTS = {
     "iql": IQL.preset("d4rl", **_SMALL),
     "cql": CQL.preset("d4rl", **_SMALL),
     "fql": FQL(flow_steps=2, **_SMALL),
+    "rainbow": Rainbow(**_ONLINE),
+    "td3_bc": TD3BC(**_SMALL),
 }
+# It recorded an `n_step` of 3, and used 1.
+OFFLINE_DQN = DQN(**_SMALL)
 
 
 @functools.cache
-def source(online):
-    return tiny.make(False, num_envs=2) if online else tiny.dataset(False)
+def source(online, discrete):
+    return tiny.make(discrete, num_envs=2) if online else tiny.dataset(discrete)
 
 
 def train(name, agent=None, **options):
     agent = agent or AGENTS[name]
     options = {"steps": 32, "report_every": 16, "checkpoint_seconds": 0} | options
-    return jrl.train(agent, source(isinstance(agent, SAC)), progress=False, **options)
+    given = source(isinstance(agent, SAC | Rainbow), isinstance(agent, DQN))
+    if isinstance(agent, TD3BC):  # Within a range of 2, `scale_cloning` would change nothing.
+        options["action_spec"] = jrl.specs.Box((1,), low=-2, high=2)
+    return jrl.train(agent, given, progress=False, **options)
 
 
 def actions(policy):

@@ -12,7 +12,7 @@ from jrl.agents import CrossQ
 from jrl.networks import BoundedGaussianActor, TanhGaussianActor
 from jrl.training import load_policy
 from jrl.training._store.changed_defaults import CHANGES
-from tests.training.former_calls import AGENTS, actions, train
+from tests.training.former_calls import AGENTS, OFFLINE_DQN, actions, train
 from tests.training.tasks import bits
 
 SAMPLES = Path(__file__).with_name("defaults_v2")
@@ -45,6 +45,14 @@ def test_a_stored_run_goes_on_as_it_would_have(name, tmp_path):
         jrl.results.load(path).runs[0].settings for path in (SAMPLES / name, directory)
     )
     assert {key for key in after if after[key] != before.get(key)} == {"folder"}
+
+
+def test_dqn_goes_on_with_single_steps_on_a_dataset(tmp_path):
+    directory = shutil.copytree(SAMPLES / "dqn", tmp_path / "run")
+    with pytest.raises(ValueError, match="n_step' was 1 and is 3"):
+        train("dqn", OFFLINE_DQN.replace(n_step=3), directory=directory)
+    run = train("dqn", OFFLINE_DQN, directory=directory)
+    assert_allclose(run.metrics["loss"][-1], np.load(directory / "expected.npz")["loss"], rtol=1e-4)
 
 
 def test_a_class_of_your_own_keeps_the_networks_of_the_one_that_it_extends():

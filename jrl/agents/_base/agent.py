@@ -296,6 +296,17 @@ class Agent(Settings, abc.ABC):
     def check_env(self, env: Env, prior_data: Any) -> None:
         """Raise `ValueError` if it cannot learn in this env, with this `prior_data` or None."""
 
+    def for_run(self, online: bool) -> Self:
+        """The agent that `jrl.train` runs, with the defaults filled in that depend on the run."""
+        return self
+
+    def unfit_settings(self, metrics: Mapping[str, float]) -> dict[str, str]:
+        """The settings that a report shows to be wrong for the task, each with what to do.
+
+        `jrl.train` raises for them.
+        """
+        return {}
+
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         """The settings that such a run would not read, each with the reason.
 

@@ -127,11 +127,6 @@ class OffPolicyAgent(OfflineAgent):
     updates_per_step: float = static(1.0, POSITIVE, needs="env")
     updates_per_round: int | None = static(None, least=1, needs="env")
 
-    @property
-    def n_step_on_data(self) -> int:
-        """How many steps a transition spans when it learns from a dataset alone."""
-        return self.n_step
-
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
         if online and self.updates_per_round is not None:

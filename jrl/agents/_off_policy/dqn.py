@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,15 +21,12 @@ from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
 from jrl.losses import Distance, Loss, Nets
-from jrl.networks import Networks, make_q
+from jrl.networks import CategoricalQ, Networks, make_q
 from jrl.replay import FrameStack, Prioritized, Sampler
 from jrl.specs import Spec
 
 _ATARI = {"hidden": (), "frames": FrameStack(4), "batch_size": 32, "anneal": False}
-
-
-class _OnlineDefault(int):
-    """A default that holds in an env, and that can be told from the same number given by hand."""
+_AS_IN_THE_PAPER = {"n_quantiles": None, "epsilon": 0.0, "exploration_fraction": 0.0}
 
 
 @jax.tree_util.register_dataclass
@@ -50,11 +48,12 @@ class DQN(OffPolicyAgent):
     """Trains `jrl.losses.dqn`, or `distributional_dqn` or `quantile_dqn` as its settings say.
 
     Attributes:
-        n_step: Unless it is given, 3 in an env and 1 on a dataset.
+        n_step: None means 3 in an env and 1 on a dataset.
         double_dqn: Whether the online network chooses the next action.
         dueling: Whether Q is a state value plus advantages.
         noisy: Whether the MLP's layers are noisy, which explores without `epsilon`.
         support: `(least return, greatest return, number of atoms)`, to learn distributions.
+            `jrl.train` raises once most targets lie outside it.
         n_quantiles: Or how many quantiles of the return to learn.
         loss_function: The distance, where there is neither.
         target_period: Copy the targets once in so many updates, instead of moving them by `tau`.
@@ -68,7 +67,7 @@ class DQN(OffPolicyAgent):
     anneal: bool = True
     batch_size: int = 64
     tau: Scalar = 0.01
-    n_step: int = _OnlineDefault(3)
+    n_step: int | None = static(None, least=1)  # type: ignore[assignment]
     rollout_steps: int = 4
     updates_per_step: float = 0.25
     double_dqn: bool = static(True)
@@ -101,24 +100,25 @@ class DQN(OffPolicyAgent):
         },
     }
 
-    @property
-    def n_step_on_data(self) -> int:
-        return 1 if isinstance(self.n_step, _OnlineDefault) else self.n_step
+    def for_run(self, online: bool) -> Self:
+        return self if self.n_step is not None else self.replace(n_step=3 if online else 1)
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         options = self.mlp_options(rngs)
         options["n_atoms"] = None if self.support is None else self.support[2]
-        options |= {"n_quantiles": self.n_quantiles, "dueling": self.dueling, "noisy": self.noisy}
+        options |= {"n_quantiles": self._quantiles(), "dueling": self.dueling, "noisy": self.noisy}
         return Networks(q=make_q(observation_spec, action_spec, **options))
 
     def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
         given = (state.nets, state.targets, batch)
-        if self.n_quantiles is not None:
-            return losses.quantile_dqn(*given, gamma=self.gamma, double_dqn=self.double_dqn)
         if (atoms := self._atoms()) is not None:
             return losses.distributional_dqn(
                 *given, support=atoms, gamma=self.gamma, double_dqn=self.double_dqn
             )
+        if isinstance(getattr(state.nets, "q", None), CategoricalQ):
+            raise ValueError("a CategoricalQ needs a 'support', such as (-10.0, 10.0, 51)")
+        if self.n_quantiles is not None:
+            return losses.quantile_dqn(*given, gamma=self.gamma, double_dqn=self.double_dqn)
         return losses.dqn(
             *given,
             gamma=self.gamma,
@@ -130,7 +130,7 @@ class DQN(OffPolicyAgent):
     def make_policy(self, state: AgentState, explore: bool, progress: Scalar) -> Policy:
         epsilon = annealed_epsilon(self, progress) if explore else None
         nets = select_roles(state.nets, "q")
-        nets = nets if self.n_quantiles is None else _MeanOfQuantiles(nets)
+        nets = nets if self._quantiles() is None else _MeanOfQuantiles(nets)
         return Partial(policies.greedy, nets, self._atoms(), epsilon)
 
     def update_targets(self, state: AgentState) -> Nets:
@@ -146,8 +146,16 @@ class DQN(OffPolicyAgent):
         if len(self.support) != 3 or not -math.inf < self.support[0] < self.support[1] < math.inf:
             raise ValueError(f"'support' is {self.support}; expected (least, greatest, atoms)")
         check_count(self.support[2], "support[2]", 2)
-        if self.n_quantiles is not None:
+        if self.n_quantiles not in (None, type(self).n_quantiles):
             raise ValueError("'n_quantiles' would be ignored, unless 'support' is set to None")
+
+    def unfit_settings(self, metrics: Mapping[str, float]) -> dict[str, str]:
+        if not (share := metrics.get("outside_support", 0)) > 0.5:
+            return {}
+        return {
+            "support": f"{self.support} cuts off {share:.0%} of the targets. Widen it to span the "
+            "task's discounted returns, or learn quantiles: support=None, n_quantiles=32."
+        }
 
     def ignored_settings(self, action_spec: Spec, online: bool) -> dict[str, str]:
         ignored = super().ignored_settings(action_spec, online)
@@ -159,6 +167,9 @@ class DQN(OffPolicyAgent):
             ignored["tau"] = "'target_period' is given"
         return ignored
 
+    def _quantiles(self) -> int | None:
+        return self.n_quantiles if self.support is None else None
+
     def _atoms(self) -> jax.Array | None:
         return None if self.support is None else jnp.linspace(*self.support)
 
@@ -166,8 +177,10 @@ class DQN(OffPolicyAgent):
 class Rainbow(DQN):
     """DQN with six extensions (Hessel et al., 2018), each of which is one of its settings.
 
-    They are `double_dqn`, `dueling`, `noisy`, `support`, `n_step` and a prioritised `sampler`.
-    Choose a `support` that spans the task's discounted returns. The default suits clipped rewards.
+    They are `double_dqn`, `dueling`, `noisy`, `n_step`, a prioritised `sampler`, and a
+    distribution of returns. Two defaults differ from the paper, whose rewards are clipped to ±1. It
+    learns `n_quantiles`, which fit returns of any size, unless it is given a `support`. And it
+    explores by `epsilon` too, since noisy layers alone can settle on the first action that pays.
     """
 
     learns_from = ("replay",)
@@ -175,12 +188,22 @@ class Rainbow(DQN):
     sampler: Sampler | None = Prioritized(alpha=0.5, beta=0.4)
     dueling: bool = True
     noisy: bool = True
-    support: tuple[float, float, int] | None = (-10.0, 10.0, 51)
-    epsilon: Scalar = 0.0
-    exploration_fraction: Scalar = 0.0
+    n_step: int | None = 3
+    n_quantiles: int | None = 32
 
     PRESETS = {
-        "classic_control": {"hidden": (64, 64), "n_step": 10, "support": (0.0, 100.0, 21)},
-        "atari": _ATARI
-        | {"learning_rate": 6.25e-5, "warmup_steps": 20_000, "target_period": 2_000},
+        "classic_control": {
+            **_AS_IN_THE_PAPER,
+            "hidden": (64, 64),
+            "n_step": 10,
+            "support": (0.0, 100.0, 21),
+        },
+        "atari": {
+            **_ATARI,
+            **_AS_IN_THE_PAPER,
+            "support": (-10.0, 10.0, 51),
+            "learning_rate": 6.25e-5,
+            "warmup_steps": 20_000,
+            "target_period": 2_000,
+        },
     }

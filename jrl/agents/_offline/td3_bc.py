@@ -18,14 +18,15 @@ class TD3BC(TD3):
     Attributes:
         alpha: The weight of Q against cloning. Poor data wants a larger one.
         scale_cloning: Whether the cloning error is in halves of the action's range, so that
-            `alpha` means the same for any bounds. If False it is in the env's units.
+            `alpha` means the same for any bounds. The paper's actions lie in ±1. If False it is in
+            the env's units, as in TorchRL.
     """
 
     learning_rate: Scalar | optax.Schedule = 3e-4
     alpha: Scalar = traced(2.5, NON_NEGATIVE)
-    scale_cloning: bool = static(False)
+    scale_cloning: bool = static(True)
 
-    PRESETS = {"d4rl": {"normalize_observations": True, "scale_cloning": True}}
+    PRESETS = {"d4rl": {"normalize_observations": True}}
 
     def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
         options = self.loss_options(state) | {"scale_cloning": self.scale_cloning}

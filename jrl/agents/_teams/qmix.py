@@ -34,7 +34,7 @@ class QMIX(DQN):
 
     learns_from = ("replay",)
 
-    n_step: int = 1
+    n_step: int | None = 1
     mixer: Mixer = static("qmix", needs="make_networks")
     mixer_size: int = static(32, least=1, needs="make_networks")
     share_weights: bool = static(True, needs="make_networks")

@@ -31,7 +31,14 @@ CHANGES: dict[str, dict[str, Change]] = {
     "CrossQ": {"batch_norm": Change("renorm", "crossq", True, revision=1)},
     "FQL": {"critic_layer_norm": Change(False, True, True, revision=1)},
     "IQL": {"squashed": Change(True, False, True, revision=1)},
+    "Rainbow": {
+        "epsilon": Change(0.0, 0.05, False),
+        "exploration_fraction": Change(0.0, 0.2, False),
+        "n_quantiles": Change(None, 32, True),
+        "support": Change([-10.0, 10.0, 51], None, True),
+    },
     "SAC": {"target_entropy": Change(None, {"PerDimension": {"entropy": -0.5}}, False, revision=1)},
+    "TD3BC": {"scale_cloning": Change(False, True, False)},
 }
 
 

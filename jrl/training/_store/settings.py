@@ -126,6 +126,8 @@ def conflicts(stored: dict[str, Any], given: dict[str, Any], plan: Plan) -> list
     old["options"] = defaults | changed_defaults.kept_by(stored, agent) | old["options"]
     ignored = agent.ignored_settings(plan.source.action_spec, plan.env is not None)
     old["options"] |= {k: defaults[k] for k in ignored if new["options"][k] == defaults[k]}
+    if plan.env is None and "n_step" in new["options"]:  # `dataset.n_step` has the one in effect.
+        old["options"]["n_step"] = new["options"]["n_step"]
     old["steps"] = max(old["steps"], new["steps"])
     if "env" not in theirs:  # A run from before envs were probed knew only those built from an id.
         unknown = ["env_keywords"] if "env_keywords" not in old else []
