@@ -19,6 +19,7 @@ PEERS_PYTHON = _ROOT / ".venv-peers/bin/python"
 
 
 def job_for(agent: Agent, env: str, steps: int, **more: Any) -> Job:
+    agent = agent.for_run(online=more.get("data") is None)
     settings = {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
     return Job(type(agent).__name__, settings, env, steps, **more)
 

@@ -44,7 +44,8 @@ def test_a_stored_run_goes_on_as_it_would_have(name, tmp_path):
     before, after = (
         jrl.results.load(path).runs[0].settings for path in (SAMPLES / name, directory)
     )
-    assert {key for key in after if after[key] != before.get(key)} == {"folder"}
+    learned = {"env"} if before.get("env") is None else set()  # 0.2 named only envs with an id.
+    assert {key for key in after if after[key] != before.get(key)} - learned == {"folder"}
 
 
 def test_dqn_goes_on_with_single_steps_on_a_dataset(tmp_path):
