@@ -14,4 +14,6 @@ def functions_as_structure(tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     if not any(map(callable, leaves)):
         return tree
-    return structure.unflatten([Partial(leaf) if callable(leaf) else leaf for leaf in leaves])
+    return jax.tree.unflatten(
+        structure, [Partial(leaf) if callable(leaf) else leaf for leaf in leaves]
+    )

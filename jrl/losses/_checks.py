@@ -67,6 +67,8 @@ def checked(scorer: str | None = None, **ranges: Range) -> Callable[[_Jitted], _
 
         @functools.wraps(jitted, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
+            if "low" in limits and not kwargs.keys() >= {"low", "high"}:
+                kwargs = _bounds_of_actor(args[0] if args else kwargs.get("nets")) | kwargs
             for name in kwargs.keys() & limits.keys():
                 _check_option(kwargs[name], name, limits[name])
             for pair in _ORDERED:
@@ -90,6 +92,15 @@ def checked(scorer: str | None = None, **ranges: Range) -> Callable[[_Jitted], _
         return call
 
     return cast(Callable[[_Jitted], _Jitted], decorate)
+
+
+def _bounds_of_actor(nets: Nets) -> dict[str, np.ndarray]:
+    """Those that an actor of `jrl.networks` holds, where they are not the defaults."""
+    actor, found = getattr(nets, "actor", None), {}
+    for name, default in (("low", -1.0), ("high", 1.0)):
+        if isinstance(bound := getattr(actor, name, None), tuple) and set(bound) != {default}:
+            found[name] = np.array(bound)
+    return found
 
 
 def _finite(total: Any) -> bool:

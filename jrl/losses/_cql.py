@@ -93,7 +93,7 @@ def cql(
         min_q_weight: w.
         temperature: T.
         num_random: K.
-        low: The lower bound of the uniform candidates. Pass the actor's.
+        low: The lower bound of the uniform candidates. An actor of `jrl.networks` gives its own.
         high: Their upper bound.
         max_q_backup: Whether each target critic gives its best of K draws of a'.
         deterministic_backup: If False, the target has SAC's entropy term, unless `max_q_backup`.

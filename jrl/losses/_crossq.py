@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
-from jrl.batch import Batch, History, Scalar, align, get
+from jrl.batch import Batch, History, Scalar, align, get, padding_mask, per_sample
 from jrl.losses._checks import checked
 from jrl.losses._pieces import (
     OFF_POLICY_STATIC,
@@ -54,7 +54,7 @@ def crossq(
     (s, a) and (s', a') go through the critics as one batch, so batch norm sees their mixture.
     `loss_actor` and `loss_alpha` are those of `sac`. That pass of the critics, and the actor's at
     s, use the network's `call_and_update` if it has one. All others use the running statistics.
-    Padding counts in the statistics, as rows of zeros.
+    In the statistics, padding is replaced by the real samples in turn.
 
     Args:
         nets: `actor`, `critic` (`[E, ...]`) and `log_alpha`, without memory.
@@ -68,6 +68,7 @@ def crossq(
     if isinstance(get(batch, "observation"), History):
         raise ValueError("CrossQ joins s and s' in one batch, so its networks can have no memory")
     batch, (next_key, key) = _without_void_successors(clear_padding(batch)), jax.random.split(key)
+    batch = _with_real_samples_as_padding(batch)
     online_actor = _Updating(trainable(nets, "actor"))
     next_action, next_log_prob = stop_gradient(
         sample_actions(policy_at(frozen(nets, "actor"), batch, "next."), next_key)
@@ -115,3 +116,20 @@ def _without_void_successors(batch: Batch) -> Batch:
 
     successor = jax.tree.map(mend, get(batch, "observation"), get(batch, "next.observation"))
     return batch | {"next": batch["next"] | {"observation": successor}}
+
+
+def _with_real_samples_as_padding(batch: Batch) -> Batch:
+    """Rows of zeros would pull the statistics away from the data's. The mask stays as it is."""
+    if (mask := padding_mask(batch)) is None:
+        return batch
+    shape = get(batch, "action").shape[:-1]
+    real = per_sample(mask, shape, "mask").ravel()
+    turn = (jnp.cumsum(~real) - 1) % jnp.maximum(real.sum(), 1)
+    rows = jnp.where(real, jnp.arange(real.size), jnp.argsort(~real)[turn])
+
+    def fill(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, *x.shape[len(shape) :])[rows].reshape(x.shape)
+
+    now = jax.tree.map(fill, {key: get(batch, key) for key in ("observation", "action")})
+    successor = jax.tree.map(fill, get(batch, "next.observation"))
+    return batch | now | {"next": batch["next"] | {"observation": successor}}

@@ -68,7 +68,7 @@ def td3(
         targets: `critic`, and `actor` if `delay_actor`.
         batch: Transitions.
         key: Draws ε.
-        low: The lower bound of the action. Pass the actor's.
+        low: The lower bound of the action. An actor of `jrl.networks` gives its own.
         high: The upper bound.
         scale_noise: Whether the noise is in units of half the action's range, as the authors'
             experiments have it.

@@ -267,3 +267,21 @@ def test_nan_in_a_terminal_successor_stays_out_of_crossqs_statistics():
     batch = batch_for("crossq")
     batch["next"]["observation"][0] = np.nan
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(call("crossq", nets, batch)))
+
+
+def test_padding_stays_out_of_crossqs_statistics():
+    small = {"hidden": (4,), "batch_norm": "crossq", "rngs": nnx.Rngs(0)}
+    nets = nets_for("crossq").replace(actor=networks.TanhGaussianActor(OBS, 2, **small))
+    batch = batch_for("crossq") | {"mask": np.arange(6) % 2 == 0}
+    norm = call("crossq", nets, batch)[1]["statistics"]["actor"].mlp.norms[0]
+    assert_allclose(norm.mean[...], 0.01 * batch["observation"][::2].mean(0), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["td3_bc", "cql"])
+def test_the_bounds_are_the_actors_unless_they_are_given(name):
+    bounds = {"low": np.array([2.0, -1.0]), "high": np.array([6.0, 1.0])}
+    actor = type(nets_for(name).actor)(OBS, 2, **bounds, hidden=(4,), rngs=nnx.Rngs(0))
+    nets, batch = nets_for(name).replace(actor=actor), batch_for(name)
+    unit = {"low": -np.ones(2), "high": np.ones(2)}
+    own, given, other = (call(name, nets, batch, **x)[0] for x in ({}, bounds, unit))
+    assert own == given != other

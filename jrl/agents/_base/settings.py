@@ -60,7 +60,8 @@ class Settings:
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls) -> None:
-        annotations, inherited = inspect.get_annotations(cls), {}
+        annotations = inspect.get_annotations(cls)
+        inherited: dict[str, dataclasses.Field[Any]] = {}
         for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__[1:])):
             inherited |= {field.name: field for field in dataclasses.fields(base)}
         for name, field in inherited.items():

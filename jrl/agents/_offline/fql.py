@@ -57,7 +57,8 @@ class FQL(OffPolicyAgent):
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
         (size,), layer_norm = action_spec.shape, self.layer_norm or self.critic_layer_norm
-        options = self.mlp_options(rngs) | {"count": self.num_critics, "layer_norm": layer_norm}
+        options: dict[str, Any] = self.mlp_options(rngs)
+        options |= {"count": self.num_critics, "layer_norm": layer_norm}
         critic = make_critics(observation_spec, action_spec, **options)
         flow, options = self._encoder_and_mlp_options(observation_spec, rngs, "flow")
         actor, options = self._encoder_and_mlp_options(observation_spec, rngs, "actor")
