@@ -6,17 +6,56 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import jrl
-from jrl.training import Evaluation
+from jrl.training import Evaluation, load_policy
 from tests.agents import tiny
-from tests.training import child
+from tests.training import child, kills
 from tests.training.tasks import bits, checkpoints
 
+OBSERVATIONS = np.random.default_rng(0).normal(size=(64, 4)).astype("f")
 dqn = functools.partial(child.dqn, checkpoint_seconds=1e9)
+
+
+def test_a_run_killed_during_a_save_ends_with_the_same_bits(tmp_path):
+    command = [sys.executable, "-m", "tests.training.child", "killed_while_saving", tmp_path]
+    assert subprocess.run(command, timeout=300).returncode == -signal.SIGKILL
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 3
+    assert load_policy(tmp_path)(OBSERVATIONS).shape == (64,)
+
+    rows, unbroken = [], dqn()
+    resumed = child.dqn(tmp_path, callback=rows.append)
+    assert [row["step"] for row in rows] == [480, 640]
+    assert bits(resumed.state) == bits(unbroken.state)
+    assert_array_equal(resumed.metrics["loss"], unbroken.metrics["loss"])
+    lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [160, 320, 480, 640]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_saves_do_not_wait_for_reports_and_a_signal_saves_too(tmp_path, number):
+    command = [sys.executable, "-m", "tests.training.child", "endless", tmp_path]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not (seen := checkpoints(tmp_path)):
+                assert process.poll() is None
+                time.sleep(0.05)
+            time.sleep(0.2)
+            process.send_signal(number)
+            assert process.wait(120) == -number
+        finally:
+            process.kill()
+    assert checkpoints(tmp_path)[-1] > seen[-1]
+    assert (tmp_path / "metrics.jsonl").read_text() == ""
+
+
+def test_a_run_killed_at_random_moments_ends_with_the_same_bits(tmp_path):
+    assert kills.main(tmp_path, kills=2) >= 1
 
 
 @pytest.mark.parametrize("step", [320, 640])

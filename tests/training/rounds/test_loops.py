@@ -1,17 +1,78 @@
 import functools
+import types
 
 import jax
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import jrl
-from jrl.agents import DQN
-from jrl.replay import Slices
+from jrl.agents import DQN, policies
+from jrl.replay import Prioritized, Slices
+from jrl.training import _plan, fit
 from tests.agents import tiny
 from tests.training import tasks
 
 train = functools.partial(jrl.train, progress=False)
 SMALL = {"hidden": (4,), "batch_size": 4, "rollout_steps": 1, "n_step": 1}
+
+
+class Inspecting(DQN):
+    """Records an extra while it acts, and reports what its batches hold."""
+
+    def make_policy(self, state, explore, progress):
+        def act(nets, observation, key):
+            action = policies.greedy(nets, None, 0.5, observation, key)
+            return {"action": action, "action_log_prob": -np.ones(8, "f"), "mark": 7 + 0 * action}
+
+        return jax.tree_util.Partial(act, state.nets)
+
+    def loss(self, state, batch, key):
+        total, info = super().loss(state, batch, key)
+        seen = {"from_data": batch["next"]["reward"] > 10, "marked": batch["mark"] == 7}
+        seen |= {"step": batch["next"]["episode_length"], "weight": batch["priority_weight"][-1]}
+        return total, info | {name: x.mean() for name, x in seen.items()}
+
+
+def test_replay_holds_all_that_was_recorded_and_mixes_in_prior_data():
+    agent = Inspecting(hidden=(8,), warmup_steps=64, sampler=Prioritized())
+    env, data = jrl.envs.EpisodeStatistics(tiny.make(True)), tiny.dataset(True)
+    run = train(agent, env, steps=128, prior_data=data.rescale_rewards(1, 20), prior_fraction=0.25)
+    last = {name: values[-1] for name, values in run.metrics.items()}
+    assert (last["from_data"], last["marked"], last["weight"]) == (0.25, 0.75, 1)
+    assert (last["step"], last["info_step"]) == (128, 0.75)
+    log_prob = run.state.buffer.read(np.arange(128))["action_log_prob"]
+    assert_allclose(log_prob, [np.log(0.5)] * 64 + [-1] * 64)
+
+
+def assert_same(first, second, **tolerance):
+    jax.tree.map(functools.partial(assert_allclose, **tolerance), first, second)
+
+
+def test_an_accelerators_separate_warm_up_gives_the_same_run(monkeypatch):
+    agent, env = DQN(hidden=(8,), warmup_steps=100, batch_size=8), tiny.make(True)
+    together = train(agent, env, steps=192, report_every=64)
+    monkeypatch.setattr(_plan, "_first_device", lambda mesh: types.SimpleNamespace(platform="gpu"))
+    for run in (
+        train(agent, env, steps=192, report_every=64),
+        fit(agent, env, jax.random.key(0), steps=192, reports=3),
+    ):
+        assert run.state.agent.updates == 3 * 8
+        assert_same(run.state.agent, together.state.agent, atol=1e-6)
+        assert_allclose(run.metrics["loss"], together.metrics["loss"], rtol=1e-5)
+
+
+def test_one_action_trains_alike_in_every_form_that_it_is_stored_in():
+    batch, spec = tiny.dataset(False)[:16], jrl.specs.Box((1,), low=0, high=2)
+    whole = np.arange(16) % 3
+    agent = jrl.agents.TD3BC(hidden=(4,), batch_size=16)
+    losses = [
+        jrl.train(agent, [batch | {"action": action}], steps=1, action_spec=spec, progress=False)
+        .metrics["loss_actor"]
+        .item()
+        for action in (whole[:, None].astype("f"), whole[:, None], whole.astype("f"))
+    ]
+    assert losses == pytest.approx([losses[0]] * 3)
 
 
 @pytest.mark.parametrize(("ratio", "updates"), [(0.05, 8), (0.3, 48)])

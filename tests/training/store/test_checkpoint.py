@@ -2,67 +2,27 @@
 
 import io
 import json
-import shutil
-import struct
 import zipfile
 
 import numpy as np
 import pytest
-from tensorboardX.proto.event_pb2 import Event
 
+from jrl.training import load_policy
 from tests.training import child
-from tests.training.tasks import bits, stop_at
+from tests.training.tasks import bits
 
 
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("run")
-    child.dqn(directory, checkpoint_seconds=1e9)
-    return directory
-
-
-@pytest.fixture
-def directory(finished, tmp_path):
-    return shutil.copytree(finished, tmp_path / "run")
-
-
-def contents(directory):
-    return {file: file.read_bytes() for file in directory.glob("[!.]*") if file.is_file()}
-
-
-@pytest.mark.parametrize(
-    "gone", [["checkpoints"], ["checkpoints/640"], ["checkpoints", "policy.npz"]]
-)
-def test_results_without_a_checkpoint_are_never_overwritten(directory, gone):
-    for path in (directory / name for name in gone):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    before = contents(directory)
-    for _ in range(2):
-        with pytest.raises(FileExistsError, match="but no checkpoint"):
-            child.dqn(directory)
-    assert contents(directory) == before
-
-
-def events_in(directory):
-    for file in (directory / "tensorboard").iterdir():
-        with file.open("rb") as records:
-            while header := records.read(12):
-                event = Event.FromString(records.read(struct.unpack("<Q", header[:8])[0]))
-                records.read(4)
-                yield from ((value.tag, event.step) for value in event.summary.value)
-
-
-def test_a_run_killed_before_its_first_checkpoint_starts_again_and_logs_each_step_once(tmp_path):
-    options = {"tensorboard": True, "on_report": lambda row, run: {"a(b)": 1, "a[b]": 2}}
-    with pytest.raises(KeyboardInterrupt):
-        child.dqn(tmp_path, callback=stop_at(320), checkpoint_seconds=1e9, **options)
-    shutil.rmtree(tmp_path / "checkpoints/320")
-    (tmp_path / "policy.npz").unlink()
-    with pytest.raises(KeyboardInterrupt):
-        child.dqn(tmp_path, callback=stop_at(480), **options)
-    assert bits(child.dqn(tmp_path, **options).state) == bits(child.dqn().state)
-    for name in ("a(b)", "a[b]"):
-        assert [step for tag, step in events_in(tmp_path) if tag == name] == [160, 320, 480, 640]
+@pytest.mark.parametrize("damage", ["flip", "cut", "empty"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, damage):
+    whole = child.dqn(tmp_path)
+    file = tmp_path / "checkpoints/640/state/0.npz"
+    data = bytearray(file.read_bytes())
+    data[data.index(np.asarray(whole.state.agent.nets.q.mlp.layers[0].kernel).tobytes())] ^= 1
+    file.write_bytes({"flip": data, "cut": data[:-100], "empty": b""}[damage])
+    with pytest.warns(UserWarning, match=r"640 is damaged.*Going on from step 480"):
+        assert bits(child.dqn(tmp_path).state) == bits(whole.state)
+    assert bits(load_policy(tmp_path / "checkpoints/640.damaged")) == bits(whole.policy)
+    assert bits(child.dqn(tmp_path, callback=pytest.fail).state) == bits(whole.state)
 
 
 def rewrite(directory, name, change, compression=zipfile.ZIP_STORED):

@@ -5,17 +5,64 @@ import functools
 import gymnasium
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
+from flax import nnx
 
 import jrl
 from jrl.agents import A2C, DQN
 from jrl.specs import Box, Discrete
-from jrl.training import Evaluation, load_settings
+from jrl.training import Evaluation, load_policy, load_settings
 from tests.agents import tiny
 from tests.training import child
 from tests.training.tasks import bits
 
 train = functools.partial(jrl.train, progress=False)
+
+
+def test_other_settings_are_refused_by_name(finished):
+    with pytest.raises(ValueError, match="'seed' was 0 and is 1; 'steps' was 640 and is 320"):
+        child.dqn(finished[0], seed=1, steps=320)
+    with pytest.raises(ValueError, match=r"'options\.gamma' was 0\.99 and is 0\.9;.*'transforms'"):
+        jrl.train(jrl.agents.DQN(gamma=0.9), child.cartpole().env, steps=640, directory=finished[0])
+
+
+def test_another_env_with_the_same_specs_is_refused(finished):
+    env = jrl.envs.from_gymnasium("CartPole-v0")
+    with pytest.raises(ValueError, match="'env' was CartPole-v1 and is CartPole-v0"):
+        jrl.train(jrl.agents.DQN(), env, steps=640, directory=finished[0])
+
+
+def test_other_networks_optimisers_data_and_keywords_are_refused_by_name(tmp_path):
+    def networks(activation, seed=0):
+        rngs = nnx.Rngs(seed)
+        layers = nnx.Linear(2, 8, rngs=rngs), activation, nnx.Linear(8, 2, rngs=rngs)
+        return jrl.Networks(q=nnx.Sequential(*layers))
+
+    def schedule(steps):
+        return optax.adam(optax.linear_schedule(1e-3, 0, steps, transition_begin=500))
+
+    data = tiny.dataset(True)
+    agent = DQN(networks=networks(nnx.relu), optimizer=schedule(1_000))
+    run = functools.partial(train, steps=2, directory=tmp_path / "data")
+    first = run(agent, data)
+    equal = DQN(networks=networks(nnx.relu, seed=1), optimizer=schedule(1_000))
+    assert bits(run(equal, data).state) == bits(first.state)
+    with pytest.raises(ValueError, match="'networks' computes something else for 'q'"):
+        run(agent.replace(networks=networks(nnx.tanh)), data)
+    with pytest.raises(ValueError, match="is from other networks"):
+        load_policy(tmp_path / "data", agent.replace(networks=networks(nnx.tanh)))
+    with pytest.raises(ValueError, match="'optimizer' computes something else for 'q'"):
+        run(agent.replace(optimizer=schedule(2_000)), data)
+    rows = jrl.collectors.rollout(tiny.make(True), None, jax.random.key(0), 256)
+    rows["next"]["reward"] = rows["next"]["reward"].at[5, 0].add(1)
+    with pytest.raises(ValueError, match="'dataset' holds other rows"):
+        run(agent, jrl.datasets.from_rollout(rows, action_spec=data.action_spec))
+
+    run = functools.partial(train, A2C(hidden=(4,)), steps=8, directory=tmp_path / "env")
+    run(jrl.envs.from_gymnasium("Pendulum-v1", g=9.0))
+    with pytest.raises(ValueError, match=r"'env_keywords\.g' was 9\.0 and is 3\.7"):
+        run(jrl.envs.from_gymnasium("Pendulum-v1", g=3.7))
 
 
 def scaled(base, factor):

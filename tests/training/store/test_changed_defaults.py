@@ -15,7 +15,7 @@ from jrl.training._store.changed_defaults import CHANGES
 from tests.training.former_calls import AGENTS, OFFLINE_DQN, actions, train
 from tests.training.tasks import bits
 
-SAMPLES = Path(__file__).with_name("defaults_v2")
+SAMPLES = Path(__file__).parents[1] / "defaults_v2"
 
 
 def test_each_change_has_a_sample():

@@ -14,8 +14,8 @@ from jrl.specs import Box, Discrete
 from jrl.training import load_policy
 from tests.training import older_runs
 
-SAMPLE = Path(__file__).with_name("run_v2") / "policy.npz"
-LAYOUTS = Path(__file__).with_name("layouts_v2")
+SAMPLE = Path(__file__).parents[1] / "run_v2" / "policy.npz"
+LAYOUTS = Path(__file__).parents[1] / "layouts_v2"
 
 
 def test_a_flipped_bit_in_an_arrays_header_length_is_noticed(tmp_path):
