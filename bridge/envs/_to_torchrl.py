@@ -118,7 +118,7 @@ def _torch_spec(spec: Spec, size: int) -> Any:
         return data.Categorical(spec.n, shape, dtype=dtype)
     if dtype == torch.bool:
         return data.Categorical(2, shape, dtype=dtype)
-    if np.isinf([spec.low, spec.high]).all():
+    if np.isinf(spec.low).all() and np.isinf(spec.high).all():
         return data.Unbounded(shape, dtype=dtype)
     low, high = (torch.tensor(bound).expand(shape).clone() for bound in (spec.low, spec.high))
     return data.Bounded(low, high, shape, dtype=dtype)

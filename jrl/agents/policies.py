@@ -3,7 +3,7 @@
 All but `noisy` choose only actions that `action_mask` allows. An integer cannot be NaN, so where a
 network gives NaN, `mode` and `greedy` choose -1, which `jrl.evaluate` refuses.
 
-`with_memory` and `with_noise` go around such a policy. `Agent.policy` applies them.
+`with_memory` goes around such a policy. `Agent.policy` applies it.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from jrl.distributions import Categorical, PerAgent, masked
 from jrl.losses import Nets
 from jrl.networks import Recurrent, is_stochastic, memories, rekey
 
-__all__ = ["greedy", "mode", "noisy", "sample", "sample_and_score", "with_memory", "with_noise"]
+__all__ = ["greedy", "mode", "noisy", "sample", "sample_and_score", "with_memory"]
 
 
 def mode(nets: Nets, observation: Any, key: Any = None, action_mask: Any = None) -> Any:

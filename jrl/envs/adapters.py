@@ -1,4 +1,7 @@
-"""Parts for writing an adapter of a simulator, a transform, or a loop over an env."""
+"""Parts for writing an adapter of a simulator, or a loop over an env."""
+
+# The names outside `__all__` are for jrl's other packages and the bridge.
+# ruff: noqa: F401
 
 from jrl._common.masks import as_mask, mask_in, mask_spec
 from jrl.envs._describe import hides_score
@@ -20,30 +23,15 @@ from jrl.envs._transforms.inside import NormalizedInside
 from jrl.envs._transforms.normalize import AdoptedNormalizer, check_policy, fitted_to, normalizes
 
 __all__ = [
-    "AdoptedNormalizer",
     "HostEnv",
-    "Key",
-    "NormalizedInside",
     "RunningReturn",
     "admit_actions",
     "agents_spec",
     "as_frame",
     "as_mask",
-    "cast",
-    "check_info_keys",
-    "check_masks_declared",
-    "check_policy",
-    "check_signals",
-    "fitted_to",
-    "hides_score",
-    "layers",
     "mask_in",
     "mask_spec",
-    "normalizes",
-    "raw_reward",
     "replace_rows",
-    "restart",
-    "retake",
     "reward_spec",
     "successor",
 ]

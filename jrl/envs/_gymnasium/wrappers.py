@@ -91,7 +91,8 @@ def bypass_normalizer(stack: Sequence[Any]) -> Scaling | None:
         else:
             found = found._replace(clip=min(found.clip, _clip_of(wrapper)))
         to_floats = functools.partial(np.asarray, dtype=np.float32)
-        if isinstance(wrapper, VectorWrapper):  # The normaliser's own reset rejects `reset_mask`.
+        if isinstance(wrapper, VectorObservationWrapper):
+            # The normaliser's own reset rejects `reset_mask`.
             reset = functools.partial(VectorObservationWrapper.reset, wrapper)
             vars(wrapper).update(observations=to_floats, reset=reset)
         else:

@@ -126,7 +126,7 @@ def _as_one(
             "active": active,
         }
         for flag in jax.tree.leaves((terminated, truncated)):
-            own["reward"] = void_unless_flags(own["reward"], jnp.resize(flag, len(names)))
+            own["reward"] = void_unless_flags(own["reward"], jnp.resize(flag, (len(names),)))
         staying = active & ~own["terminated"] & ~own["truncated"]
         over = ~staying.any()
         cut = over & (own["truncated"] & ~own["terminated"]).any()

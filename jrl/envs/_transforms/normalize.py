@@ -13,6 +13,7 @@ from jrl._common.moments import (
     EPSILON,
     Moments,
     Normalizer,
+    RunningMoments,
     include,
     prior,
     priors,
@@ -91,7 +92,7 @@ class AdoptedNormalizer(NormalizeObservation):
         def resumed(first: Moments, leaf: Box) -> Any:
             empty = prior(leaf.shape, np)
             values = (np.full_like(old, new) for old, new in zip(empty, first, strict=False))
-            return empty._make((*values, *empty[3:]))
+            return RunningMoments(*values, *empty[3:])
 
         if earlier is None:
             pairs = zip(self._first, jax.tree.leaves(self.env.observation_spec), strict=True)

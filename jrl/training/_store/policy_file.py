@@ -159,7 +159,7 @@ def _skeleton(agent: agents.Agent, header: dict[str, Any], specs: list[Any]) -> 
 
 def stored_leaves(policy: Any, prefix: str = "policy.") -> dict[str, Any]:
     """Its leaves in their order. In a file, each normaliser holds the rest as its `policy`."""
-    moments = {}
+    moments: dict[str, Any] = {}
     for normalizer in policy.normalizers:
         moments |= named_leaves(normalizer.moments, f"{prefix}moments")
         prefix += "policy."

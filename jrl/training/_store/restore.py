@@ -58,7 +58,7 @@ def resume(plan: Plan, fresh: RunState, found: Checkpoint) -> RunState:
 
 def _with_new_names(arrays: dict[str, Any], state: RunState) -> dict[str, Any]:
     """Older checkpoints number a return and its length, and hold the carry in the observation."""
-    names = {}
+    names: dict[str, str] = {}
     for name in named_leaves(state.replace(agent=None, buffer=None)):
         if (owner := name.removesuffix("return_error")) != name:
             names |= {f"{owner}0": f"{owner}total", f"{owner}1": f"{owner}length"}
