@@ -115,11 +115,28 @@ def test_what_cannot_be_adapted_is_refused():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_mabrax_times_out_with_its_true_final_observation():
-    def second_step(limit):
-        env = envs.from_jaxmarl("hopper_3x1", episode_length=limit)
-        return collectors.rollout(env, None, KEY, 2)["next"]
+    from brax import envs as brax
+    from jaxmarl.environments.mabrax.mabrax_env import MABraxEnv
 
-    cut, whole = second_step(2), second_step(3)
-    assert cut["truncated"].ravel().tolist() == [False, True]
-    assert not cut["terminated"].any()
-    assert_allclose(cut["observation"]["agent_0"], whole["observation"]["agent_0"], atol=1e-5)
+    class Clock(brax.Env):
+        """Stands in for the physics, inside Brax's and MABrax's own wrappers."""
+
+        observation_size, action_size, backend = 1, 1, "none"
+
+        def reset(self, rng):
+            return brax.State(None, jnp.zeros(1), jnp.zeros(()), jnp.zeros(()))
+
+        def step(self, state, action):
+            return state.replace(obs=state.obs + 1, done=(action[0] > 0).astype(float))
+
+    brax.register_environment("clock", lambda backend: Clock())
+    mapping = {"agent_0": jnp.array([0])}
+    team = MABraxEnv("clock", 2, agent_obs_mapping=mapping, agent_action_mapping=mapping)
+
+    def policy(observation, key):  # The second copy ends in the very step of its time limit.
+        return {"agent_0": observation["agent_0"] * jnp.array([[0.0], [1.0]])}
+
+    next_ = collectors.rollout(envs.from_jaxmarl(team, 2), policy, KEY, 4)["next"]
+    assert_array_equal(next_["observation"]["agent_0"][..., 0].T, [[1, 2, 1, 2]] * 2)
+    assert_array_equal(next_["truncated"].T, [[0, 1, 0, 1], [0] * 4])
+    assert_array_equal(next_["terminated"].T, [[0] * 4, [0, 1, 0, 1]])
