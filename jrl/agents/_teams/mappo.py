@@ -11,7 +11,7 @@ from jrl.agents._base.settings import static
 from jrl.agents._base.state import AgentState
 from jrl.agents._on_policy.ppo import PPO
 from jrl.batch import Batch, get, per_sample
-from jrl.estimators import multi_agent_gae
+from jrl.estimators import multi_agent_gae, reward_to_go
 from jrl.losses import Loss, Nets
 from jrl.networks import CentralValue, Networks, TeamActor, TeamValue
 from jrl.specs import Spec
@@ -54,7 +54,7 @@ class IPPO(PPO):
             critic_coeff=self.critic_coeff,
             clip_value=self.clip_value,
             normalize_advantage=self.normalize_advantage,
-            value_while_absent=True,
+            value_while_absent=self.team_reward,
             loss_function="l2",
         )
 
@@ -97,6 +97,13 @@ class IPPO(PPO):
             done = done[..., None] | ended | cut
             # An absent agent observes nothing, so a return runs through a pause without its values.
             lmbda = jnp.where(jnp.roll(found["active"], -1, 0), self.lmbda, 1.0)
+            # Where a pause outlasts the rollout or the time limit, its outcome is unknown, and the
+            # step before it gets no advantage.
+            known = (found["active"] | terminated).astype(float)
+            lost = reward_to_go(known, done, gamma=1.0, time_axis=0) == 0
+            unknown = ~done & jnp.roll(lost, -1, 0).at[-1].set(False)
+            reward = jnp.where(unknown, value, reward)
+            done, terminated = done | unknown, terminated | unknown
         advantage, target = multi_agent_gae(
             reward,
             value,

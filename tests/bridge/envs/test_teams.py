@@ -9,6 +9,7 @@ import torch
 from mpe2 import simple_adversary_v3
 from numpy.testing import assert_array_equal
 from pettingzoo import ParallelEnv
+from torchrl import envs as torch_envs
 from torchrl.envs import GymEnv, MarlGroupMapType, PettingZooWrapper, SerialEnv, VmasEnv
 
 import bridge
@@ -126,3 +127,18 @@ def test_an_env_without_groups_or_with_turns_is_refused():
         wrapped(simple_adversary_v3.env, 1, use_mask=True)
     with pytest.raises(ValueError, match="the action 'action' is no group of agents"):
         bridge.from_torchrl(GymEnv("CartPole-v1"), team=True)
+
+
+def test_a_teams_normaliser_and_reward_transform_reach_each_agent():
+    def make():
+        return PettingZooWrapper(Solo(toys.CopyingCounter), categorical_actions=True)
+
+    norm = torch_envs.ObservationNorm([1.0, 0.0], [2.0, 1.0], [("solo", "observation")])
+    clip = torch_envs.RewardClipping(0, 0.5, [("solo", "reward")])
+    env = bridge.from_torchrl(make().append_transform(torch_envs.Compose(norm, clip)), team=True)
+    next_ = walk(env, 6)[2]
+    own = next_["agents"]["solo"]
+    np.testing.assert_allclose(next_["observation"]["solo"][..., 0], 2 * own["raw_reward"] + 1)
+    assert (own["reward"] == 0.5).all()
+    fit = jrl.train(jrl.agents.IPPO(hidden=(), rollout_steps=4), env, steps=4, progress=False)
+    assert len(fit.policy.normalizers) == 1

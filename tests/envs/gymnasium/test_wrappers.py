@@ -151,3 +151,15 @@ def test_returns_are_the_envs_own_beneath_reward_wrappers(make):
     env = make()
     assert jrl.evaluate(None, env, episodes=3).tolist() == [6, 6, 6]
     assert collectors.rollout(env, None, KEY, 6)["next"]["reward"].max() <= 0.5
+
+
+def test_replay_holds_raw_observations_and_a_resumed_run_keeps_the_statistics(tmp_path):
+    def train(steps):
+        env = envs.from_gymnasium(lambda: wrappers.NormalizeObservation(toys.CopyingCounter()))
+        agent = jrl.agents.DQN(hidden=(), warmup_steps=4, batch_size=2, rollout_steps=4)
+        return jrl.train(agent, env, steps=steps, directory=tmp_path, progress=False)
+
+    train(8)
+    run = train(12)
+    assert set(run.state.buffer.read(np.arange(12))["observation"][:, 0].tolist()) <= {0, 1, 2}
+    assert run.policy.normalizers[0].moments[0].count == 14  # Twelve steps and two resets.

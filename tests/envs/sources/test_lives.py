@@ -64,6 +64,8 @@ def test_a_return_runs_through_a_pause():
     target, value = (found[name][:, left, 0] for name in ("value_target", "state_value"))
     np.testing.assert_allclose(target[0], value[3], atol=1e-6)  # Where it acts again.
     np.testing.assert_allclose(target[3], 1, atol=1e-6)
+    unfinished = agent.estimate(state, jax.tree.map(lambda x: x[:2], batch))
+    assert not unfinished["advantage"][0, left, 0].any()
 
 
 def test_each_life_starts_with_an_empty_memory_and_a_pause_keeps_it():
