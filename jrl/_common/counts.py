@@ -14,5 +14,5 @@ def check_count(value: Any, name: str, least: int = 1) -> int:
 
 def check_steps(value: Any, name: str) -> int:
     """`check_count` for a number of steps, which is often written as a float such as `1e5`."""
-    is_whole = isinstance(value, float | np.floating) and value.is_integer()
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return check_count(int(value) if is_whole else value, name)

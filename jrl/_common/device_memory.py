@@ -24,7 +24,7 @@ def free_bytes(device: Any = None) -> int | None:
 
 def default_device() -> Any:
     """Where this thread's new arrays go."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined, unused-ignore]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 

@@ -119,7 +119,7 @@ def _pad(
 ) -> tuple[np.ndarray, list[Shape]]:
     shapes = [item.shape for item in items]
     if shapes.count(largest) == len(shapes):
-        return np.frombuffer(bytearray().join(items), dtype), shapes  # type: ignore[arg-type]
+        return np.frombuffer(bytearray().join(items), dtype), shapes  # type: ignore[arg-type, unused-ignore]
     padded = np.zeros((len(items), *largest), dtype)
     for row, item in zip(padded, items, strict=True):
         row[tuple(map(slice, item.shape))] = item

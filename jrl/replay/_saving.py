@@ -151,7 +151,8 @@ class Saved(contextlib.ExitStack):
         if (shapes > largest).any():
             raise ValueError(f"'{name}' has items beyond its largest shape")
         self._expect(name, sum(map(math.prod, shapes.tolist())) * dtype.itemsize)
-        column[:] = np.fromiter((np.empty(shape, dtype) for shape in shapes), object, len(shapes))
+        for row, shape in enumerate(shapes.tolist()):
+            column[row] = np.empty(shape, dtype)
         return column
 
     def _read(self, name: str, arrays: Iterable[np.ndarray]) -> None:

@@ -198,6 +198,7 @@ class Driver:
         self.watch = Watch(online=plan.env is not None)
         self._layout: transfer.Layout | None = None
         self._loader: Any = None
+        self._request: Flat | None = None
         # A host env's collector stays out of the compiled programs.
         self._collector = state.collector if plan.on_host_env else None
         self._flat = Flat.of(state.replace(collector=None) if plan.on_host_env else state)
@@ -307,7 +308,7 @@ class Driver:
         """Give the totals a place for each metric. Only tracing a round shows their names."""
         if not self._has_all_metrics:
             _, readings = program.eval_shape(self._plan.loop, self._constants, self._flat, given)
-            self.totals = Totals.of(*readings, self.totals.sums_by_name())
+            self.totals = Totals.of(readings.sums, readings.faults, self.totals.sums_by_name())
             self._has_all_metrics = True
 
     def _spoils_replay(self, latest_rows: int) -> bool:

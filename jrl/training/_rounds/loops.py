@@ -191,7 +191,8 @@ class Online(Loop):
 
     def example(self, agent: Any, state: RunState) -> Batch:
         """One transition of zeros, with all that the env and the policy record."""
-        recorded = transition_spec(*self.specs.tree, self.extras_spec.tree)
+        observation_spec, action_spec = self.specs.tree
+        recorded = transition_spec(observation_spec, action_spec, self.extras_spec.tree)
 
         def step(policy: Flat) -> Batch:
             rows = specs.zeros(recorded, (self.num_envs,))
