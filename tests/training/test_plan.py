@@ -47,3 +47,8 @@ def test_misuse_is_named():
         train(PPO, env, steps=10)
     with pytest.raises(ValueError, match=r"'steps' is .*; expected a whole number"):
         train(PPO(), env, steps=0)
+
+
+def test_a_preset_leaves_out_the_settings_that_the_call_overrides():
+    assert PPO.preset("atari").hidden != PPO.hidden
+    assert PPO.preset("atari", networks=lambda *specs: None).hidden == PPO.hidden
