@@ -13,7 +13,6 @@ from jrl._common.moments import (
     EPSILON,
     Moments,
     Normalizer,
-    RunningMoments,
     include,
     prior,
     priors,
@@ -91,8 +90,10 @@ class AdoptedNormalizer(NormalizeObservation):
     def _start(self, observation: Any, earlier: Any) -> tuple[Any, Any]:
         def resumed(first: Moments, leaf: Box) -> Any:
             empty = prior(leaf.shape, np)
-            values = (np.full_like(old, new) for old, new in zip(empty, first, strict=False))
-            return RunningMoments(*values, *empty[3:])
+            parts = {
+                name: np.full_like(getattr(empty, name), x) for name, x in first._asdict().items()
+            }
+            return empty._replace(**parts)
 
         if earlier is None:
             pairs = zip(self._first, jax.tree.leaves(self.env.observation_spec), strict=True)
