@@ -5,7 +5,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from jrl._common.counts import check_count
 from jrl.datasets._columns import named, roles
@@ -14,7 +14,7 @@ from jrl.datasets._dataset import Dataset
 from jrl.datasets._discovery import locate
 from jrl.datasets._errors import blame
 from jrl.datasets._formats import batches
-from jrl.datasets._options import Options
+from jrl.datasets._options import FOR_COLUMNS, Options
 from jrl.specs import Spec
 
 
@@ -26,6 +26,7 @@ def load(
     action_spec: Spec = None,
     infos: bool = False,
     max_episode_steps: int | None = None,
+    autoreset: Literal["next_step", "same_step", "disabled"] | None = None,
     checkpoints: Iterable[int] | None = None,
     cache: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -37,15 +38,17 @@ def load(
         path: A file, a folder, a folder above or inside the dataset's, or a local Minari id. Or a
             dict of arrays, with D4RL's keys or as a flat batch; its arrays are not copied.
         columns: Which columns are the `"observation"`, `"action"`, `"reward"`,
-            `"next_observation"`, `"terminated"`, `"truncated"`, `"done"`, `"episode"`, `"env"` and
-            `"step"`. Each is a name, a list of names to join into a vector, a dict of those, or
-            None for none. `*` in a name matches any text. Keys that are left out go by the
-            conventional names.
+            `"next_observation"`, `"terminated"`, `"truncated"`, `"done"`, `"start"`, `"episode"`,
+            `"env"` and `"step"`. Each is a name, a list of names to join into a vector, a dict of
+            those, or None for none. `*` in a name matches any text, and `~` before a flag's name
+            negates it. Keys that are left out go by the conventional names.
         split: robomimic: the list in the file's `mask` whose demos to read, such as `"train"`.
         action_spec: The env's, in place of the one that is stored or inferred.
         infos: Also read the other columns that have a row for each step, into `infos`.
         max_episode_steps: The env's time limit, for columns that do not record time-outs. No
             episode is then longer.
+        autoreset: How the logged env was reset, as in Gymnasium's `AutoresetMode`. By default the
+            data must show it.
         checkpoints: Atari: the numbers of the checkpoints to read from each run. By default, all.
         cache: Atari: where frames are unpacked. By default `$JRL_CACHE`, or `~/.cache/jrl`.
         progress: Atari: whether to show a bar while unpacking.
@@ -68,6 +71,13 @@ def load(
     """
     if max_episode_steps is not None:
         check_count(max_episode_steps, "max_episode_steps")
+    if autoreset not in (None, "next_step", "same_step", "disabled"):
+        raise ValueError(f"autoreset is {autoreset!r}, not 'next_step', 'same_step' or 'disabled'")
+    if not isinstance(path, str | os.PathLike | Mapping):
+        raise TypeError(
+            f"expected a path or a dict of columns, but got a {type(path).__name__}. For a list of "
+            "rows, pass {key: [row[key] for row in rows] for key in rows[0]}."
+        )
     if columns is not None:
         roles.check(columns)
     options = Options(
@@ -76,6 +86,7 @@ def load(
         action_spec=action_spec,
         infos=infos,
         max_episode_steps=max_episode_steps,
+        autoreset=autoreset,
         checkpoints=None if checkpoints is None else list(checkpoints),
         cache=None if cache is None else Path(cache).expanduser(),
         progress=progress,
@@ -83,7 +94,7 @@ def load(
     )
     if isinstance(path, Mapping):
         with blame("the dict"):
-            _refuse_ignored(options, ("columns", "max_episode_steps"), "a dict")
+            _refuse_ignored(options, FOR_COLUMNS, "a dict")
             return _assemble(batches.read_dict(path, "the dict", options), options)
     format, place = locate(path, options)
     with blame(place), contextlib.ExitStack() as stack:
@@ -100,6 +111,6 @@ def _assemble(steps: Steps, options: Options) -> Dataset:
 
 
 def _refuse_ignored(options: Options, taken: tuple[str, ...], kind: str) -> None:
-    for name in ("columns", "max_episode_steps", "split", "checkpoints"):
+    for name in (*FOR_COLUMNS, "split", "checkpoints"):
         if name not in taken and getattr(options, name) not in (None, {}):
             raise ValueError(f"`{name}` would be ignored, since it does not apply to {kind}")

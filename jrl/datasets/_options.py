@@ -7,6 +7,8 @@ from typing import Any
 
 from jrl.specs import Spec
 
+FOR_COLUMNS = ("columns", "max_episode_steps", "autoreset")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -17,6 +19,7 @@ class Options:
     action_spec: Spec = None
     infos: bool = False
     max_episode_steps: int | None = None
+    autoreset: str | None = None
     checkpoints: list[int] | None = None
     cache: Path | None = None
     progress: bool = True

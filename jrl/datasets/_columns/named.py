@@ -1,11 +1,11 @@
 """From named columns to steps, for every format that has such columns."""
 
+import contextlib
 from typing import Any
 
 import jax
 import numpy as np
 
-from jrl.batch import Shape
 from jrl.datasets._columns import endings, order, roles, values
 from jrl.datasets._columns.steps import Steps
 from jrl.datasets._dataset import Metadata
@@ -22,16 +22,18 @@ _MASKS = {"action_mask": 0, "next_action_mask": 1, "next/action_mask": 1}
 
 def read(columns: Columns, name: str, options: Options) -> Steps:
     """Read the columns that have a role, put their rows in time order, and find the episodes."""
-    chosen, candidates = roles.assign(columns.names(), {**columns.roles, **options.columns})
-    for role in candidates.keys() & roles.FLAGS:
+    given = {**columns.roles, **options.columns}
+    chosen, candidates = roles.assign(columns.names(), given)
+    for role in candidates.keys() & {*roles.FLAGS, "start"}:
         chosen[role] = _only_flag(columns, role, candidates[role])
     used = {role: chosen[role] for role in roles.CONVENTIONAL if chosen.get(role) is not None}
-    data = _values(columns, used, options)
+    negated = [role for role in used if str(given.get(role)).startswith("~")]
+    data = _values(columns, used, negated, options)
     size = len(data["final"])
     time = _time_order(columns, chosen, candidates, size)
     used |= time.roles
 
-    taken = set(jax.tree.leaves(used))
+    taken = {*jax.tree.leaves(used), columns.lengths_from}
     unused = [key for key in columns.names() if key not in taken]
     masks = _mask_names(unused) if options.masks else {}
     with hint("To leave out the action masks, pass masks=False."):
@@ -39,42 +41,52 @@ def read(columns: Columns, name: str, options: Options) -> Steps:
         values.same_length({"rows": data["final"], "action_mask": data["masks"]})
     data["infos"] = _infos(columns, unused, size) if options.infos else {}
     data = data if time.rows is None else _reordered(data, time.rows)
+    if "start" in data:
+        time = time._replace(cuts=time.cuts | np.roll(data["start"], -1), complete=True)
+    cut_by = columns.lengths_from or _label([time.roles, used.get("start")])
 
-    notes = {role: _label(choice) for role, choice in used.items()}
+    notes = {role: "~" * (role in negated) + _label(choice) for role, choice in used.items()}
     notes |= {"action_mask": _label(list(masks.values()))} if masks else {}
     stored = {"observation": data["observation"], "action": data["action"]}
     steps = Steps(Metadata(name, notes=notes), stored, time.cuts, data.get("reward"))
     steps.masks = data["masks"]
     if "next_observation" in data:
-        stored["next"], steps.followed = {"observation": data["next_observation"]}, ~data["final"]
+        stored["next"] = {"observation": data["next_observation"]}
     for key, column in data["infos"].items():
         roles.put(stored, ["infos", *key.removeprefix("infos/").split("/")], column)
 
     absent = [role for role in chosen if chosen[role] is None]
-    steps, causes = _with_endings(steps, columns, data, time, unused, absent, options)
+    steps, causes = endings.find(steps, _evidence(columns, data, time, unused, absent), options)
+    if "*" in str(given.get("observation")):
+        _refuse_future(used["observation"], data["observation"], steps.ends)
     if count := np.count_nonzero(time.cuts[:-1]):
-        causes.insert(0, f"{count:,} by {columns.lengths_from or _label(time.roles)}")
+        causes.insert(0, f"{count:,} by {cut_by}")
     return steps.noting(causes, [x for x in unused if x not in (*data["infos"], *masks.values())])
 
 
-def _values(columns: Columns, names: dict[str, Any], options: Options) -> dict[str, Any]:
+def _values(
+    columns: Columns, names: dict[str, Any], negated: list[str], options: Options
+) -> dict[str, Any]:
     """Each role's checked values in the file's order, and which rows are `final` observations."""
     data = {role: _read(columns, names[role]) for role in names if role not in roles.ORDERING}
     if not (size := values.same_length(data)):
         raise ValueError("it holds no rows")
     reserve(32 * size, "Finding the episodes")
-    if columns.lengths is None and (columns.is_table or options.columns):
-        data = _without_blanks(columns, data, names)
+    data |= {role: values.negated(data[role]) for role in negated}
+    final = np.logical_and.reduce([_blank(x) for x in jax.tree.leaves(data["action"])])
+    is_log = columns.is_table or (final.any() and not final.all())
+    if columns.lengths is None and (is_log or options.columns):
+        data = _without_blanks(columns, data, names, final)
     else:
         data["final"] = np.zeros(size, bool) if columns.final_rows is None else columns.final_rows
-    for role in (role for role in ("reward", *roles.FLAGS) if role in data):
+    for role in (role for role in ("reward", "start", *roles.FLAGS) if role in data):
         convert = values.rewards if role == "reward" else values.flags
         with hint(f"If it is not '{role}', name another column or None for that in columns=."):
             data[role] = convert(data[role], _label(names[role]), columns.place)
 
     # One column of someone's own is a choice if it holds whole numbers, none below 0.
     action = data["action"]
-    is_own = (columns.is_table or "action" in options.columns) and isinstance(names["action"], str)
+    is_own = (is_log or "action" in options.columns) and isinstance(names["action"], str)
     is_scalar = isinstance(action, np.ndarray) and action.ndim == 1
     may_be_choice = is_own and is_scalar and not isinstance(options.action_spec, Box)
     if may_be_choice and ((action >= 0) & (action % 1 == 0)).all():
@@ -82,46 +94,50 @@ def _values(columns: Columns, names: dict[str, Any], options: Options) -> dict[s
     return data | {"action": values.actions(action)}
 
 
-def _with_endings(
-    steps: Steps,
-    columns: Columns,
-    data: dict[str, Any],
-    time: order.Order,
-    unused: list[str],
-    absent: list[str],
-    options: Options,
-) -> tuple[Steps, list[str]]:
-    """Find the episodes' ends, and refuse unread columns that cast doubt on them."""
+def _evidence(
+    columns: Columns, data: dict[str, Any], time: order.Order, unused: list[str], absent: list[str]
+) -> endings.Evidence:
     final, recorded = data["final"], columns.lengths is not None
-
-    shapes = _scalar_shapes(len(final))
-    unused = [] if recorded else [name for name in unused if columns.shape(name) in shapes]
-
-    def numbers(name: str) -> Any:
-        if (column := _numbers(columns, name)) is None:
-            return None
-        return np.ravel(column if time.rows is None else column[time.rows])
-
     flags = {key: data[key] for key in roles.FLAGS if key in data}
+    flagged = np.logical_or.reduce([np.zeros(len(final), bool), *flags.values()])
+    is_last = np.append(time.cuts[:-1], True)
+    trailing = np.roll(flagged & ~is_last, 1)
+    is_late = (trailing & np.roll(~is_last, 2)).any()  # Flags on first rows alone are misplaced.
+    if time.complete and not recorded and is_late and is_last[trailing].all():
+        final = final | trailing  # One more row after the flag, whatever its action says.
     if final.any():  # A flag beside the final observation is that of the step that led there.
         flags = {key: (x & ~final) | np.roll(x & final, -1) for key, x in flags.items()}
     if not recorded and (time.complete or final.any()):
         _check_places(columns, flags, final, data.get("unrewarded"), time)
-    flag_like = {
-        x: n for x in filter(endings.is_flag_name, unused) if (n := numbers(x)) is not None
-    }
-    no_flags = [role for role in absent if role in roles.FLAGS]
-    evidence = endings.Evidence(flags, no_flags, flag_like, final, time.complete, recorded)
-    steps, causes = endings.find(steps, evidence, options.max_episode_steps)
-    if "next" not in steps.stored:  # Otherwise the next observations have confirmed the order.
-        ends = steps.ends | np.roll(final, -1)
-        for name in unused:
-            order.refuse_unread(columns, name, numbers(name), time, ends, (*absent, *time.roles))
-    return steps, causes
+    unread = {}
+    for name in () if recorded else _per_row(columns, unused, len(final)):
+        with contextlib.suppress(ValueError):
+            column = _numbers(columns, name)
+            column = columns.labels(name).astype("T") if column is None else np.nan_to_num(column)
+            unread[name] = np.ravel(column if time.rows is None else column[time.rows])
+    return endings.Evidence(time, flags, absent, unread, final, recorded)
 
 
-def _scalar_shapes(size: int) -> list[Shape]:
-    return [(size,), (size, 1)]
+def _refuse_future(names: Any, observation: Any, ends: np.ndarray) -> None:
+    """Refuse joined columns of which one always holds what another has in the following row."""
+    if isinstance(names, dict):
+        for key in names:
+            _refuse_future(names[key], observation[key], ends)
+    elif isinstance(names, list):
+        rows = np.flatnonzero(~ends[:-1])
+        rows = rows[:: 1 + len(rows) // 256]
+        now, after = observation[rows].T, observation[rows + 1].T
+        later = {x.tobytes() for x, y in zip(after, now, strict=True) if np.sum(x != y) > 2}
+        if entries := [i for i, x in enumerate(now) if x.tobytes() in later]:
+            found = _label([names[i] for i in entries] if len(names) == len(now) else names)
+            raise ValueError(
+                f"the wildcard also matches {found}, with what others hold one step later. Give "
+                "those as 'next_observation' in columns=, or list the observation's columns."
+            )
+
+
+def _per_row(columns: Columns, names: list[str], size: int) -> list[str]:
+    return [name for name in names if columns.shape(name) in ((size,), (size, 1))]
 
 
 def _label(choice: Any) -> str:
@@ -183,11 +199,7 @@ def _time_order(
     columns: Columns, chosen: dict[str, Any], candidates: dict[str, list[str]], size: int
 ) -> order.Order:
     if columns.lengths is None:
-        per_row = {
-            role: [name for name in names if columns.shape(name) in _scalar_shapes(size)]
-            for role, names in candidates.items()
-            if role in roles.ORDERING
-        }
+        per_row = {x: _per_row(columns, candidates.get(x, []), size) for x in roles.ORDERING}
         return order.find(columns, chosen, per_row, size)
     if given := [role for role in roles.ORDERING if chosen.get(role)]:
         raise ValueError(f"'{given[0]}' would be ignored, since the format records its episodes")
@@ -195,7 +207,7 @@ def _time_order(
         raise ValueError(f"its episodes have {columns.lengths.sum():,} rows, its columns {size:,}")
     cuts = np.zeros(size, bool)
     cuts[np.cumsum(columns.lengths) - 1] = True
-    return order.Order(None, cuts, True, {})
+    return order.Order(None, cuts, True, np.arange(size) == size - 1, {})
 
 
 def _reordered(tree: Any, rows: np.ndarray) -> Any:
@@ -212,10 +224,9 @@ def _blank(column: Any) -> np.ndarray:
 
 
 def _without_blanks(
-    columns: Columns, data: dict[str, Any], names: dict[str, Any]
+    columns: Columns, data: dict[str, Any], names: dict[str, Any], final: np.ndarray
 ) -> dict[str, Any]:
-    """Find the rows of final observations and fill their blanks. Any other blank is refused."""
-    final = np.logical_and.reduce([_blank(x) for x in jax.tree.leaves(data["action"])])
+    """Fill the blanks in the rows of final observations. Any other blank is refused."""
 
     def refuse(rows: np.ndarray, fault: str, advice: str = "") -> None:
         if rows.any():
@@ -268,10 +279,9 @@ def _check_places(
     flagged = np.logical_or.reduce([np.zeros(len(final), bool), *flags.values()])
     is_last = np.append(time.cuts[:-1], True)
     is_first = np.roll(is_last | final, 1)
-    leading = flagged & is_first & ~is_last & ~np.roll(final, -1)
-    if time.complete and not (flagged & ~is_first).any():
+    for flag in (x for x in flags.values() if time.complete and not (x & ~is_first).any()):
         refuse(
-            leading,
+            flag & ~is_last & ~np.roll(final, -1),
             "the flags of endings are on the first rows of episodes, as in {}. A flag belongs "
             "beside the last action. If the newest row comes first, name a column as 'step'.",
         )
@@ -280,5 +290,7 @@ def _check_places(
         may_end = final
     elif not time.complete and unrewarded is not None:  # With a reward, only the action is lost.
         may_end |= unrewarded
-    refuse(final & ~may_end, "there is no action in {}, which is not its episode's last")
-    refuse(final & is_first, "there is no action in {}, and no step of its episode before it")
+    advice = ". If rows hold the action that led to them, move actions, rewards and flags up one."
+    refuse(final & ~may_end, "there is no action in {}, which is not its episode's last" + advice)
+    is_first &= ~np.roll(flagged & ~time.seams, 1)  # Ids may advance at the flag, a row early.
+    refuse(final & is_first, "there is no action in {}, and no step of its episode before" + advice)

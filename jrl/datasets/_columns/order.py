@@ -1,8 +1,10 @@
 """The order in time of logged rows, by their columns `episode`, `env` and `step`."""
 
+import contextlib
+import datetime
 import re
 import unicodedata
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +14,6 @@ from jrl.datasets._columns import values
 from jrl.datasets._errors import hint
 from jrl.datasets._io.source import Columns
 
-_ENV_NAME = re.compile(r"(env|environment|worker|actor|robot|rank|process)(_?(id|idx|index|name))?")
-_TIME_NAME = re.compile(r"t|time|time_?stamp|(global_|env_|time_)?steps?|frame|tick")
 _TELL_APART = (
     "If several envs were logged, name their column as 'env' in columns=. If ids are used again, "
     "give 'episode' a list of columns that tells them apart."
@@ -26,13 +26,17 @@ class Order(NamedTuple):
     Attributes:
         cuts: In that order, whether a row is not followed by its successor.
         complete: Whether every episode's end is among the cuts.
+        seams: Whether the following row may be another env's.
         roles: The columns that said so.
+        elapsed: Each row's number within its episode, from 1, or 0 if no counter shows it.
     """
 
     rows: np.ndarray | None
     cuts: np.ndarray
     complete: bool
+    seams: np.ndarray
     roles: dict[str, Any]
+    elapsed: np.ndarray | int = 0
 
 
 def find(
@@ -45,7 +49,7 @@ def find(
             roles[role] = names
     ids = {role: _identities(columns, roles[role], role, size) for role in roles.keys() - {"step"}}
     if not roles and not candidates.get("step"):
-        return Order(None, np.zeros(size, bool), False, roles)
+        return Order(None, np.zeros(size, bool), False, np.arange(size) == size - 1, roles)
 
     groups = _by_first_row([np.zeros(size, int), *ids.values()])
     for name in candidates.get("step", ()):
@@ -53,60 +57,27 @@ def find(
             roles["step"] = name
     steps = _steps(columns, roles["step"], size) if "step" in roles else None
     sort_by_step = steps is not None and "episode" in ids
-    rows = np.lexsort([groups] if steps is None or not sort_by_step else [steps, groups])
-    cuts, complete = np.diff(groups[rows]) != 0, "episode" in ids
-
-    if steps is None:
-        _refuse_returns(columns, ids, roles, groups, "env" in named)
-    else:
-        restarts, missing = _breaks(columns, roles["step"], steps, rows, cuts, sort_by_step)
-        cuts, complete = cuts | restarts | missing, complete or bool(restarts.any())
-    in_order = (rows == np.arange(size)).all()
-    return Order(None if in_order else rows, np.append(cuts, True), complete, roles)
-
-
-def refuse_unread(
-    columns: Columns,
-    name: str,
-    numbers: np.ndarray | None,
-    time: Order,
-    ends: np.ndarray,
-    settled: Collection[str],
-) -> None:
-    """Refuse an unread column which suggests that rows do not follow each other in time.
-
-    Args:
-        numbers: Its values in time order, unless it holds text.
-        settled: The roles that a column has, or that the user says none has.
-    """
-    is_env, is_time = (bool(x.fullmatch(name.lower())) for x in (_ENV_NAME, _TIME_NAME))
-    if numbers is None and not (is_env or is_time):
-        return
-    column = columns.labels(name).ravel() if numbers is None else numbers
-    column = column[time.rows] if numbers is None and time.rows is not None else column
-    before, after = column[:-1][~ends[:-1]], column[1:][~ends[:-1]]
-    if "env" not in settled and (
-        (is_env and (before != after).any()) or _takes_turns(column, ends)
-    ):
-        role, doubt = "env", "changes within episodes, as if several envs were logged together"
-    elif "step" not in settled and is_time and 2 * np.sum(after < before) > len(before):
-        role, doubt = "step", "mostly falls within episodes, as if the newest row came first"
-    else:
-        return
-    raise ValueError(
-        f"'{name}' {doubt}. If so, add '{role}': '{name}' to columns=. If not, add '{role}': None."
+    envs = ids.get("env", np.zeros(size, int))
+    rows = np.lexsort(
+        [groups, envs] if steps is None or not sort_by_step else [steps, groups, envs]
     )
+    cuts, complete = np.diff(groups[rows]) != 0, "episode" in ids
+    in_order, elapsed = (rows == np.arange(size)).all(), np.zeros(size)
+    seams = np.diff(envs[rows]) != 0 if in_order or "env" in ids else cuts
 
-
-def _takes_turns(column: np.ndarray, ends: np.ndarray) -> bool:
-    """Whether it counts round and round within episodes, as the ids of a vector env do."""
-    if len(column) < 4 or column[0] not in (0, 1):
-        return False
-    count = int(np.argmax(column[1:] == column[0])) + 1
-    if not 2 <= count <= len(column) // 2:
-        return False
-    turns = np.arange(len(column)) % count
-    return bool((column == column[0] + turns).all() and not ends[turns == count - 1].all())
+    if steps is not None:
+        restarts, missing, stride = _breaks(columns, roles["step"], steps, rows, cuts, sort_by_step)
+        cuts, complete = cuts | restarts | missing, complete or bool(restarts.any())
+        starts_again = ((np.diff(steps[rows]) < 0) & (np.diff(envs[rows]) == 0)).any()
+        origin = steps.min() if starts_again else steps[groups[rows]]
+        elapsed = complete * ((steps[rows] - origin) / stride + 1)
+    elif (apart := (np.diff(np.argsort(np.argsort(envs, kind="stable"))[rows]) > 1) & ~cuts).any():
+        raise ValueError(
+            f"the episode in {columns.place(int(rows[1:][apart].min()))} has had rows before, "
+            f"with others between. If episodes take turns, name their 'step'. {_TELL_APART}"
+        )
+    cuts, seams = np.append(cuts, True), np.append(seams, True)
+    return Order(None if in_order else rows, cuts, complete, seams, roles, elapsed)
 
 
 def _holds_ids(columns: Columns, name: str) -> bool:
@@ -155,6 +126,10 @@ def _by_first_row(codes: list[np.ndarray]) -> np.ndarray:
 def _steps(columns: Columns, name: Any, size: int) -> np.ndarray:
     if not isinstance(name, str):
         raise ValueError(f"'step' is one column, not {name}")
+    with contextlib.suppress(ValueError, TypeError):
+        if "-" in str((labels := columns.labels(name)).flat[0])[4:5] and labels.shape == (size,):
+            times = [datetime.datetime.fromisoformat(str(label)) for label in labels]
+            return np.array([(time - times[0]).total_seconds() for time in times])
     with hint("If it counts no steps, add 'step': None to columns=."):
         steps = values.scalars(columns.read(name), name, columns.place)
     if len(steps) != size:
@@ -186,8 +161,8 @@ def _counts_steps(columns: Columns, name: str, groups: np.ndarray) -> bool:
 
 def _breaks(
     columns: Columns, name: str, steps: np.ndarray, rows: np.ndarray, cuts: np.ndarray, by_id: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """After which of the ordered rows the step counter starts again, and after which it skips."""
+) -> tuple[np.ndarray, np.ndarray, Any]:
+    """After which ordered rows the counter starts again, after which it skips, and its stride."""
     gaps = np.diff(steps[rows])
     forward, restarts = gaps[~cuts & (gaps > 0)], ~cuts & (gaps <= 0)
     stride = np.quantile(forward, 0.5, method="lower") if len(forward) else 1
@@ -204,23 +179,4 @@ def _breaks(
         )
     # A clock that ticks evenly, or nearly so, shows where rows are missing.
     is_even = 2 * np.count_nonzero(np.abs(forward - stride) < stride / 4) >= len(forward)
-    return restarts, ~cuts & is_even & (gaps > 1.75 * stride)
-
-
-def _refuse_returns(
-    columns: Columns, ids: dict[str, np.ndarray], roles: Any, groups: np.ndarray, env_named: bool
-) -> None:
-    """Without steps, rows with the same id that lie apart may or may not follow each other."""
-    envs = ids.get("env", np.zeros(len(groups), int))
-    rows = np.argsort(envs, kind="stable")
-    if (back := (np.diff(groups[rows]) < 0) & (np.diff(envs[rows]) == 0)).any():
-        raise ValueError(
-            f"the episode in {columns.place(int(rows[back.argmax() + 1]))} has had rows before, "
-            f"with others between. If episodes take turns, name their 'step'. {_TELL_APART}"
-        )
-    in_turn = (envs == np.arange(len(envs)) % (envs.max() + 1)).all()
-    if not (env_named or in_turn or "episode" in ids) and (back := np.diff(envs) < 0).any():
-        raise ValueError(
-            f"{roles['env']} returns to an earlier value in {columns.place(back.argmax() + 1)}. If "
-            f"it tells envs apart, add 'env': {roles['env']} to columns=. If not, add 'env': None."
-        )
+    return restarts, ~cuts & is_even & (gaps > 1.75 * stride), stride

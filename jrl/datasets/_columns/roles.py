@@ -2,6 +2,7 @@
 
 import difflib
 import fnmatch
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ CONVENTIONAL = {
         *("truncations", "truncation", "truncated", "truncateds"),
     ),
     "done": ("dones", "done"),
+    "start": ("episode_starts", "episode_start"),
     "episode": ("episode", "episode_id", "episode_index"),
     "env": ("env", "env_id", "env_index", "env_idx"),
     "step": ("step", "timestep", "frame_index"),
@@ -54,6 +56,8 @@ def check(given: Any) -> None:
             not are_names or (isinstance(choice, Mapping) and role not in NESTED)
         ):
             raise TypeError(f"columns[{role!r}] is {choice!r}; expected names of columns")
+        if any(x.startswith("~") for x in leaves) and role not in FLAGS:
+            raise ValueError(f"columns[{role!r}] is {choice!r}, but ~ negates only {FLAGS}")
 
 
 def count_known(names: Collection[str], given: Mapping[str, Any]) -> int:
@@ -76,13 +80,16 @@ def assign(names: list[str], named: Mapping[str, Any]) -> tuple[dict[str, Any], 
         after = jax.tree.map(lambda name: find(f"next_{name}", names), chosen["observation"])
         alike = len({jax.tree.structure(tree) for tree in (after, chosen["observation"])}) == 1
         chosen["next_observation"] = after if alike else None
+    elif all(isinstance(chosen.get(role), list) for role in NESTED[:2]):
+        _pair(chosen, named)
 
     wanted = jax.tree.leaves(dict(named))
     patterns = {x: found for x in wanted if isinstance(found := find(x, names), list)}
     taken = set(jax.tree.leaves([find(x, names) for x in wanted if x not in patterns]))
     candidates: dict[str, list[str]] = {}
     for name in names:
-        if (role := conventional(name)) and role not in chosen and name not in taken:
+        role = conventional(name)
+        if role and role not in chosen and (name not in taken or role == "start"):
             candidates.setdefault(role, []).append(name)
     _refuse_overlap(patterns, chosen | candidates)
 
@@ -112,7 +119,7 @@ def resolve(choice: Any, names: list[str]) -> Any:
 
 def find(wanted: str, names: Collection[str]) -> Any:
     """The column of this name, the dict of those in this group, or the list that `*` matches."""
-    key = _plain(wanted)
+    key = _plain(wanted.removeprefix("~"))
     same = [name for name in names if name == wanted] or [x for x in names if _plain(x) == key]
     if len(same) > 1:
         raise ValueError(f"{len(same)} columns are called '{wanted}'")
@@ -139,15 +146,23 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:20]) + ", ..." * (len(names) > 20) or "nothing"
 
 
+def _pair(chosen: dict[str, Any], named: Mapping[str, Any]) -> None:
+    """Keep a wildcard's successors out of the observation, and in the order of its numbers."""
+    before, after = chosen["observation"], chosen["next_observation"]
+    if isinstance(named["observation"], str) and set(after) < set(before):
+        before = chosen["observation"] = [name for name in before if name not in after]
+    numbers = [[tuple(re.findall(r"\d+", name)) for name in part] for part in (before, after)]
+    by_number = dict(zip(numbers[1], after, strict=True))
+    if isinstance(named["next_observation"], str) and sorted(numbers[0]) == sorted(by_number):
+        chosen["next_observation"] = [by_number[number] for number in numbers[0]]
+
+
 def _refuse_overlap(patterns: Mapping[str, list[str]], roles: Mapping[str, Any]) -> None:
-    """Refuse a wildcard that also matches a column with another role, or its own successor."""
+    """Refuse a wildcard that also matches a column with another role."""
     members = {role: set(jax.tree.leaves(choice)) for role, choice in roles.items()}
     for pattern, matches in patterns.items():
-        plain = set(map(_plain, matches))
         for name in matches:
             own = [role for role in members if name in members[role]]
-            if _plain(name).startswith("next_") and _plain(name)[5:] in plain:
-                own.append("next_observation")
             if len(own) > 1:
                 raise ValueError(
                     f"'{pattern}' matches '{name}', which would be both '{own[0]}' and "

@@ -74,7 +74,10 @@ def scalars(value: Any, name: str, place: Place = _ROW) -> np.ndarray:
     """One finite number per row, from `[N]` or `[N, 1]`."""
     array = native(value, name)
     if not array.ndim or array.shape[1:] not in ((), (1,)):
-        raise ValueError(f"'{name}' has shape {array.shape}; expected [N] or [N, 1]")
+        raise ValueError(
+            f"'{name}' has shape {array.shape}; expected [N] or [N, 1]. With an axis of envs, "
+            "give a batch to from_rollout, or join the axes and add a column 'env'."
+        )
     array = array.reshape(len(array))
     if array.dtype.kind not in "biu" and not (finite := np.isfinite(array)).all():
         row = int(np.argmin(finite))
@@ -93,6 +96,11 @@ def flags(value: Any, name: str, place: Place = _ROW) -> np.ndarray:
             row = int(odd.argmax())
             raise ValueError(f"'{name}' holds {array[row]} in {place(row)}, and a flag is 0 or 1")
     return flag
+
+
+def negated(column: np.ndarray) -> np.ndarray:
+    """1 where a column is 0, and 0 where it is positive, as a discount is. Blanks stay."""
+    return 1 - np.sign(column.astype(np.float32))
 
 
 def rewards(value: Any, name: str, place: Place = _ROW) -> np.ndarray:

@@ -18,7 +18,7 @@ from jrl.datasets._formats import (
     zarr,
 )
 from jrl.datasets._io.source import Columns
-from jrl.datasets._options import Options
+from jrl.datasets._options import FOR_COLUMNS, Options
 
 
 class Format(NamedTuple):
@@ -27,14 +27,14 @@ class Format(NamedTuple):
     Attributes:
         read: Gives named `Columns`, whose roles and episodes `load` then finds, or finished
             `Steps`. Files that must stay open meanwhile go on the stack.
-        options: Which of `columns`, `max_episode_steps`, `split` and `checkpoints` it takes.
+        options: Which it takes of `FOR_COLUMNS`, `split` and `checkpoints`.
         parts: A pattern for the paths inside its folder that stand for the whole dataset.
     """
 
     name: str
     detect: Callable[[Path, Options], bool]
     read: Callable[[Path, Options, contextlib.ExitStack], Columns | Steps]
-    options: tuple[str, ...] = ("columns", "max_episode_steps")
+    options: tuple[str, ...] = FOR_COLUMNS
     parts: str = ""
 
 
@@ -48,9 +48,7 @@ FORMATS = (
     Format(".npy", arrays.detect_folder, arrays.read_folder, parts=arrays.PARTS),
     Format(".npz", arrays.detect_npz, arrays.read_npz),
     Format("Parquet", tables.detect_arrow, tables.read_arrow),
-    Format(
-        "robomimic", robomimic.detect, robomimic.read, ("columns", "max_episode_steps", "split")
-    ),
+    Format("robomimic", robomimic.detect, robomimic.read, (*FOR_COLUMNS, "split")),
     Format("", unsupported.detect, unsupported.read),
     Format("HDF5", arrays.detect_hdf5, arrays.read_hdf5),
     Format("CSV", tables.detect_csv, tables.read_csv),

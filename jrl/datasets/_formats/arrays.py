@@ -103,41 +103,36 @@ def _mark_episodes(view: "_View", names: dict[str, str], found: Any, options: Op
         column = view.replaced.setdefault(names[name], view.read(names[name]))  # Read only once.
         return values.flags(column, names[name])
 
-    def end_at(name: str, ends: np.ndarray, **terminated: np.ndarray) -> None:
+    def end_at(name: str, ends: np.ndarray, terminated: str | None = None) -> None:
         lasts = np.flatnonzero(np.append(ends[:-1], True))
         view.lengths, view.lengths_from = np.diff(lasts, prepend=-1), names[name]
-        view.roles = {"terminated": next(iter(terminated), None), "done": None}
-        view.replaced |= terminated
+        view.roles = {"terminated": terminated, "done": None}
 
-    is_flagged = bool(found.keys() & set(roles.FLAGS))
     is_own = bool(options.columns.keys() & set(roles.FLAGS))
     # OGBench has no time-outs. In its single tasks, a mask of 0 stops the bootstrap.
     may_be_ogbench = "truncated" not in found and not is_own
-    has_masks = may_be_ogbench and "masks" in names
-    masks = {"masks == 0": ~flag("masks")} if has_masks else {}
+    masks = f"~{names['masks']}" if may_be_ogbench and "masks" in names else None
     if "episode_terminals" in names:  # d3rlpy 1.x, which may also flag the row before the last.
         ends = flag("episode_terminals")
-        lasts = np.append(ends[:-1], True)
-        end_at(
-            "episode_terminals",
-            ends,
-            **{names[x]: flag(x) & lasts for x in names.keys() & {"terminals"}},
-        )
+        end_at("episode_terminals", ends, names.get("terminals"))
+        if "terminals" in names:
+            view.replaced[names["terminals"]] = flag("terminals") & np.append(ends[:-1], True)
     elif (
         may_be_ogbench and "valids" in names and not flag("valids")[-1:].any()
     ):  # Its compact form.
-        end_at("valids", ~flag("valids"), **{key: x & flag("valids") for key, x in masks.items()})
-    elif "episode_starts" in names and not is_flagged:  # Stable-Baselines.
-        end_at("episode_starts", np.roll(flag("episode_starts"), -1))
+        end_at("valids", ~flag("valids"), masks)
+        if masks:
+            view.replaced[names["masks"]] = flag("masks") | ~flag("valids")
     elif is_own or not names.keys() & {"terminals", "dones"}:
         return
-    elif has_masks and not {"terminals", "dones"} <= names.keys():
+    elif masks and not {"terminals", "dones"} <= names.keys():
         name = "terminals" if "terminals" in names else "dones"
-        end_at(name, flag(name), **masks)
+        end_at(name, flag(name), masks)
     elif "done" in found or "terminals" not in names:
         return
-    elif not found.keys() & {"reward", "truncated"}:  # OGBench: the flag marks a last state.
-        end_at("terminals", flag("terminals"))
+    elif not found.keys() & {"reward", "truncated"}:  # OGBench, if all episodes are equally long.
+        if len(set(np.diff(np.flatnonzero(flag("terminals")), prepend=-1))) == 1:
+            end_at("terminals", flag("terminals"))
     elif names.keys() == {"observations", "actions", "rewards", "terminals", "infos"}:
         view.roles = {"truncated": None}  # D4RL's Kitchen, where every demonstration is flagged.
     elif {"rewards", "timeouts"} <= names.keys():
@@ -145,7 +140,7 @@ def _mark_episodes(view: "_View", names: dict[str, str], found: Any, options: Op
         near, ends = flag("terminals"), flag("timeouts")
         goes_on = len(near) == len(ends) and ends.any() and (near[1:] & (near & ~ends)[:-1]).any()
         if goes_on and np.array_equal(np.ravel(view.read(names["rewards"])), near):
-            end_at("timeouts", ends, **{names["terminals"]: near})
+            end_at("timeouts", ends, names["terminals"])
 
 
 class _View(Columns):

@@ -10,7 +10,8 @@ import numpy as np
 
 from jrl.batch import Batch, get, key_name
 from jrl.datasets._columns import endings, named, values
-from jrl.datasets._columns.roles import FLAGS
+from jrl.datasets._columns.order import Order
+from jrl.datasets._columns.roles import CONVENTIONAL, FLAGS
 from jrl.datasets._columns.steps import Steps, assemble
 from jrl.datasets._dataset import Dataset, Metadata
 from jrl.datasets._errors import blame
@@ -52,7 +53,8 @@ def from_rollout(
         shape = leaves[0][1].shape[:2]
         lanes = np.moveaxis(np.arange(shape[0] * shape[1]).reshape(shape), time_axis, 1)
         batch = jax.tree.map(lambda x: x.reshape(lanes.size, *x.shape[2:]), batch)
-        steps = read(batch, "rollout", Options(action_spec=action_spec), lanes)
+        options = Options(action_spec=action_spec, autoreset="disabled")
+        steps = read(batch, "rollout", options, lanes)
         steps.metadata = dataclasses.replace(steps.metadata, observation_spec=observation_spec)
         return assemble(steps)
 
@@ -70,25 +72,28 @@ def read(batch: Batch, name: str, options: Options, lanes: np.ndarray | None = N
     Args:
         lanes: `[envs, T]`, each env's rows in time order. By default one env has them all.
     """
-    if any(x is not None or role not in FLAGS for role, x in options.columns.items()):
+    if not options.columns.keys() <= {*FLAGS, "env"}:
         raise ValueError(
             "`columns` would be ignored, since a batch's keys say what its data is. It takes only "
-            "None, for a flag that the data lacks."
+            "the flags and 'env'."
         )
     batch = values.arrays(batch, "")
     size = values.same_length(batch)
-    batch, rows, ends = _in_order(batch, np.arange(size)[None] if lanes is None else lanes)
+    keys = {key: f"next.{key}" for key in FLAGS if key in batch["next"]}
+    keys |= options.columns
+    absent = [role for role, key in keys.items() if key is None]
+    env = keys.pop(
+        "env", next((x for x in CONVENTIONAL["env"] if _first(batch, (x,)) is not None), None)
+    )
+    batch, rows, ends = _in_order(batch, np.arange(size)[None] if lanes is None else lanes, env)
     stored, outcome = _stored(batch), batch["next"]
-    keys = [key for key in FLAGS if key in outcome and key not in options.columns]
-    flags = {key: values.flags(outcome[key], f"next.{key}")[rows] for key in keys}
+    flags = {role: values.flags(_column(batch, x), x)[rows] for role, x in keys.items() if x}
     if not flags:
         raise ValueError(f"'next' has none of {FLAGS}, only {sorted(outcome)}")
     unread = {
         f"next.{key}": np.ravel(column[rows])
         for key, column in stored["next"].items()
-        if isinstance(column, np.ndarray)
-        and column.size == len(column)
-        and endings.is_flag_name(key)
+        if key != "observation" and isinstance(column, np.ndarray) and column.size == len(column)
     }
 
     action, spec = stored["action"], options.action_spec
@@ -100,8 +105,9 @@ def read(batch: Batch, name: str, options: Options, lanes: np.ndarray | None = N
     steps = Steps(metadata, stored, ends, rows=rows)
     if "reward" in outcome:
         steps.reward = values.rewards(outcome["reward"], "next.reward")[rows]
-    evidence = endings.Evidence(flags, options.columns, unread, np.zeros(len(rows), bool))
-    steps, causes = endings.find(steps, evidence, options.max_episode_steps)
+    time = Order(None, ends, False, np.append(ends[:-1], True), {})
+    evidence = endings.Evidence(time, flags, absent, unread, np.zeros(len(rows), bool))
+    steps, causes = endings.find(steps, evidence, options)
     done = np.logical_or.reduce(list(flags.values()))
     if (done != (done & steps.terminated)).any() and _erased(stored, rows[done]):
         steps.followed = ~done
@@ -112,7 +118,9 @@ def read(batch: Batch, name: str, options: Options, lanes: np.ndarray | None = N
     )
 
 
-def _in_order(batch: Batch, lanes: np.ndarray) -> tuple[Batch, np.ndarray, np.ndarray]:
+def _in_order(
+    batch: Batch, lanes: np.ndarray, env: str | None
+) -> tuple[Batch, np.ndarray, np.ndarray]:
     """The batch without padding, its rows in time order, and where that order is cut."""
     rows = lanes.ravel()
     ends = np.arange(1, len(rows) + 1) % max(lanes.shape[1], 1) == 0
@@ -123,13 +131,23 @@ def _in_order(batch: Batch, lanes: np.ndarray) -> tuple[Batch, np.ndarray, np.nd
         rows = np.arange(len(ends))
     if not len(rows):
         raise ValueError("it holds no steps")
-    if (ids := _first(batch, _EPISODE_IDS)) is not None:
-        # A collector's batches take turns among its envs. This puts each episode together.
-        _, firsts, episodes = np.unique(ids[rows], return_index=True, return_inverse=True)
-        order = np.argsort(firsts[episodes], kind="stable")
+    envs = values.scalars(_column(batch, env), env) if env else None
+    episodes = _first(batch, _EPISODE_IDS)
+    if envs is not None and episodes is not None:  # Each env may count its episodes from 0.
+        episodes = np.unique(np.stack([envs, episodes], 1), axis=0, return_inverse=True)[1].ravel()
+    if (ids := envs if episodes is None else episodes) is not None:
+        # A collector's batches take turns among its envs. This puts the rows of each id together.
+        _, firsts, codes = np.unique(ids[rows], return_index=True, return_inverse=True)
+        order = np.argsort(firsts[codes], kind="stable")
         rows, ends = rows[order], ends[order]
         ends[:-1] |= ids[rows[1:]] != ids[rows[:-1]]
     return batch, rows, ends
+
+
+def _column(batch: Batch, key: str) -> np.ndarray:
+    if not isinstance(column := get(batch, str(key).removeprefix("~"), None), np.ndarray):
+        raise ValueError(f"the batch has no array '{key}'")
+    return values.negated(column) if key.startswith("~") else column
 
 
 def _first(batch: Batch, keys: tuple[str, ...]) -> np.ndarray | None:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl.batch import Batch, Shape, key_name
-from jrl.datasets._columns import roles, values
+from jrl.datasets._columns import endings, roles, values
 from jrl.datasets._columns.steps import Steps
 from jrl.datasets._errors import DatasetError, blame, warn
 from jrl.datasets._formats import batches
@@ -75,6 +75,10 @@ def read(folder: Path, options: Options, stack: contextlib.ExitStack) -> Steps:
         lanes = _ring(files[STORAGE], storage, shape)
     batch = jax.tree.map(lambda x: x.reshape(size, *x.shape[len(shape) :])[: lanes.size], tree)
     if "next" in batch:
+        if storage is None and len(shape) == 2:  # The next observations may show time to be first.
+            with contextlib.suppress(endings.UnorderedError):
+                return batches.read(batch, name, options, lanes)
+            lanes = lanes.T
         return batches.read(batch, name, options, lanes)
     batch = jax.tree.map(lambda x: x[lanes.ravel()], batch)
     envs = {"env_index": np.repeat(np.arange(len(lanes)), lanes.shape[1])} if len(lanes) > 1 else {}

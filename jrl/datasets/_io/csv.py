@@ -172,8 +172,9 @@ def _header(lines: list[str], wanted: Callable[[list[str]], int]) -> tuple[int, 
         raise ValueError("it holds NUL bytes, as UTF-16 does. Save it as CSV in UTF-8.")
 
     def cells(number: int, separator: str) -> list[str]:
+        line = lines[number].lstrip("#% ")  # `np.savetxt` writes the header as a comment.
         try:
-            row = next(csv.reader([lines[number]], delimiter=separator, skipinitialspace=True), [])
+            row = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
         except csv.Error as error:
             raise ValueError(f"line {number + 1}: {error}") from error
         return [cell.strip() for cell in row]

@@ -146,8 +146,7 @@ def test_envs_that_take_turns():
             successors(unread | flags)
     with pytest.raises(DatasetError, match=r"'step' is 0 in row 0 and 0 in row 1|is 1 in row 2"):
         successors({"step": [0, 0, 1, 1, 2, 2]} | flags)
-    with pytest.raises(DatasetError, match="returns to an earlier value in row 4"):
-        successors({"env": ["in", "in", "out", "out", "in", "in"]} | flags)
+    assert successors({"env": list("aabbaa")} | flags) == [(0, 1), (1, 4), (4, 5), (2, 3)]
 
 
 @pytest.mark.parametrize("durations", [[0.03, 0.01, 0.02, 0.04], [17, 16, 17, 15], [1, 1, 1, 1]])

@@ -149,6 +149,7 @@ def test_d3rlpy_flags_only_an_episodes_last_row(tmp_path):
     dataset = load(write_hdf5(tmp_path / "cartpole.h5", stored))
     assert_same(dataset[:], load(data | {"actions": np.arange(12) % 3})[:])
     assert dataset.action_spec == Discrete(3)
+    assert "left out          discrete_action, version\n" in str(dataset)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +219,7 @@ def test_vq_bet_folders(tmp_path, names):
     assert_same(load(tmp_path)[:], expected)
     assert_same(load(tmp_path / f"{names[1]}.npy")[:], expected)
     (tmp_path / f"{names[0]}.npy").unlink()
-    with pytest.raises(DatasetError, match=f"{names[0]}.npy: the file is missing|nothing marks"):
+    with pytest.raises(DatasetError, match=f"{names[0]}.npy: the file is missing|has no value"):
         load(tmp_path)
 
 

@@ -206,7 +206,6 @@ def test_images_of_an_hdf5_file_follow_their_rows(tmp_path):
             {"observation": "*"},
             "matches 'id', which would be both 'observation' and 'episode'",
         ),
-        (CLEAN.replace("x,y", "px,next_px"), {"observation": "*px"}, "and 'next_observation'"),
         (lines(2, 1), {}, "flags of endings are on the first rows of episodes, as in line 2"),
         (lines(3, 2, 1), {"episode": None, "step": "t"}, "'t' is 2 in line 2 and 1 in line 3"),
         (lines(1, 4, 2), {}, "the episode in line 4 has had rows before"),
