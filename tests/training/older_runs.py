@@ -21,3 +21,9 @@ def wrapped_env():
 def in_wrapper(directory, steps):
     agent = jrl.agents.A2C(hidden=(), rollout_steps=4, anneal=False)
     return jrl.train(agent, wrapped_env(), steps=steps, directory=directory, progress=False)
+
+
+def with_transforms(directory, steps):
+    agent = jrl.agents.A2C(hidden=(), rollout_steps=4, anneal=False)
+    env = envs.NormalizeReward(envs.FrameStack(wrapped_env(), 2))
+    return jrl.train(agent, env, steps=steps, directory=directory, progress=False)

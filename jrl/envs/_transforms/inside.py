@@ -1,13 +1,30 @@
 """A normaliser that is out of jrl's sight, as it was for runs that older versions stored."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
 from jrl.batch import Batch
 from jrl.envs._host import HostEnv
+from jrl.envs._transforms.base import Transform, layers
 from jrl.envs._transforms.normalize import AdoptedNormalizer
 from jrl.specs import Spec
+
+
+def normalized_inside(env: Any, observation_spec: Spec) -> Any:
+    """The env, with a `NormalizedInside` for any adopted normaliser, and with this stored spec."""
+    if isinstance(env, AdoptedNormalizer):
+        return NormalizedInside(env, observation_spec)
+    if not isinstance(env, Transform) or not has_layer(env, AdoptedNormalizer):
+        return env
+    is_changed = env.observation_spec is not env.env.observation_spec
+    inner = normalized_inside(env.env, env.env.observation_spec if is_changed else observation_spec)
+    return dataclasses.replace(env, env=inner)
+
+
+def has_layer(env: Any, kind: type) -> bool:
+    return any(isinstance(layer, kind) for layer in layers(env))
 
 
 class NormalizedInside(HostEnv):

@@ -13,7 +13,7 @@ import jax
 
 from jrl._common.moments import RunningMoments
 from jrl.agents import AgentState
-from jrl.envs.adapters import AdoptedNormalizer, NormalizedInside
+from jrl.envs.adapters import normalized_inside
 from jrl.training._plan import Plan
 from jrl.training._rounds.driver import restart_episodes
 from jrl.training._state import Run, RunState
@@ -29,13 +29,12 @@ _OPTIONAL = (".mean_error", ".variance_error", ".count_error", ".return_error")
 
 def env_as_it_began(env: Any, stored: dict[str, Any] | None) -> Any:
     """In an older run, a Gymnasium wrapper or a TorchRL transform kept its statistics to itself."""
-    if stored is None or not isinstance(env, AdoptedNormalizer):
+    if stored is None:
         return env
     old = stored["settings"]
-    is_older = old.get("env") is None or "normalized_inside" in old.get("env_keywords", ())
-    if not is_older or old.get("transforms"):
+    if old.get("env") is not None and "normalized_inside" not in old.get("env_keywords", ()):
         return env
-    return NormalizedInside(env, spec_from_json(old["observation_spec"]))
+    return normalized_inside(env, spec_from_json(old["observation_spec"]))
 
 
 def resume(plan: Plan, fresh: RunState, found: Checkpoint) -> RunState:

@@ -84,3 +84,11 @@ def test_an_older_run_goes_on_with_the_statistics_in_its_wrapper(tmp_path):
     for policy in (load_policy(LAYOUTS / "wrapper"), load_policy(directory)):
         assert not policy.normalizers
         assert envs.for_evaluation(env, policy) is env
+
+
+def test_an_older_run_goes_on_with_transforms_around_that_wrapper(tmp_path):
+    directory = shutil.copytree(LAYOUTS / "transforms", tmp_path / "run")
+    for steps in (36, 40):
+        run = older_runs.with_transforms(directory, steps)
+        assert run.metrics["step"][-1] == steps
+        assert not run.policy.normalizers
