@@ -83,7 +83,7 @@ class Layout:
         read = {root + key for root in ((), ("next",)) for key in self.observation}
         known = checked | read | {theirs for _, theirs in self.entries}
         for path, _ in jax.tree.leaves_with_path(batch):
-            key = tuple(key_name([part]) for part in path)
+            key = tuple(key_name((part,)) for part in path)
             if key not in known and key[0] not in _BOOKKEEPING:
                 raise ValueError(
                     f"the batch has '{'.'.join(key)}' and the example did not, so it is not known "

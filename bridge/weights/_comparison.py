@@ -76,8 +76,8 @@ class Comparison:
         if [np.size(x) for x in ours] != [np.size(x) for x in theirs]:
             return f"torch's results have shapes {_shapes(theirs)}, and JAX's {_shapes(ours)}"
         for a, b in zip(map(np.ravel, ours), map(np.ravel, theirs), strict=True):
-            if not (error := np.abs(a - b).max()) <= tolerance * (size := np.abs(b).max()):
-                return f"results of up to {size:.3g} differ by {error:.3g}"
+            if not (largest := np.abs(a - b).max()) <= tolerance * (size := np.abs(b).max()):
+                return f"results of up to {size:.3g} differ by {largest:.3g}"
         return None
 
     def _comparable(self, ours: Any, theirs: Any) -> tuple[list[Any], list[Any]]:

@@ -92,7 +92,7 @@ def weights_to_torch(
         weights = [x for module, member in members for x in _by_name.weights(member, module)]
         _by_name.write(weights, [module for module, _ in members])
         return
-    found = (checked_pairs(*pair, example, names or {}, from_torch=False) for pair in members)
+    found = (checked_pairs(a, b, example, names or {}, from_torch=False) for a, b in members)
     write([pair for pairs in found for pair in pairs])
 
 
