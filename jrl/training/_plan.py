@@ -40,7 +40,7 @@ class Source:
 
     Attributes:
         data: What the agent samples of a dataset, or an endless iterator of batches.
-        first_batch: That iterator's.
+        first_batch: The first batch of such an iterator.
     """
 
     observation_spec: Spec
@@ -75,7 +75,8 @@ class Plan:
 
     Attributes:
         rounds: The run's length.
-        env: What it collects from: the source's env, which for replay leaves scaling till later.
+        env: What it collects from: the source's env. For replay its normalisers scale each sample,
+            so that the buffer holds raw rows.
     """
 
     agent: Any

@@ -126,10 +126,13 @@ def train(
         earlier = None if start is None else restore.Earlier.open(start, path, stack)
         stored = None if path is None else settings.read(path)
         origin = stored or (earlier.record if earlier else None)
-        kept = changed_defaults.kept_by(origin, agent, only_networks=stored is None)
+        kept: dict[str, Any] = {}
+        if origin:  # A run that goes on keeps the defaults that it began with.
+            kept = changed_defaults.kept_by(origin, agent, only_networks=stored is None)
+            agent = changed_defaults.as_it_began(agent, kept)
         plan = make_plan(
-            changed_defaults.as_it_began(agent, kept),
-            restore.env_as_it_began(env, stored),
+            agent,
+            restore.env_as_it_began(env, stored) if stored else env,
             steps,
             action_spec,
             mesh=mesh,
@@ -139,7 +142,8 @@ def train(
             resuming=stored is not None,
             kept=kept,
         )
-        plan = format_1.replan(plan, origin, stored)
+        if origin:
+            plan = format_1.replan(plan, origin, stored)
         if evaluation is not None:
             check_fits(evaluation, plan, env)
         trainer = _Trainer(

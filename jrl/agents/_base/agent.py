@@ -115,7 +115,7 @@ class Agent(Settings, abc.ABC):
             has = f"only {', '.join(map(repr, presets))}" if presets else "nor any other"
             raise ValueError(f"{cls.__name__} has no preset {name!r}, {has}")
         agent = cls(**presets[name] | settings)
-        # What `settings` override in any run, as `networks` does `hidden`, is not the user's fault.
+        # Drop the preset's settings that would now be refused, such as `hidden` beside `networks`.
         runs = [(spec, online) for spec in (Box(), Discrete(2)) for online in (True, False)]
         unread = set(presets[name]).intersection(*(agent.ignored_settings(*run) for run in runs))
         return cls(**{k: x for k, x in presets[name].items() if k not in unread} | settings)

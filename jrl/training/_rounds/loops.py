@@ -228,7 +228,7 @@ class OffPolicy(Online):
         capacity: The buffer's.
         buffer_mesh: The devices that the buffer is split over, or None.
         updates: How many a round makes, on average.
-        warmup_rounds: The first updates end the last of these.
+        warmup_rounds: How many rounds fill the buffer. Updates begin at the end of the last one.
         random_warmup: Whether their actions are random.
         prior_rows: How many rows of each batch come from the prior data.
         fixed_length: Whether the rounds without updates are a program of their own, so that the
@@ -310,7 +310,7 @@ class OffPolicy(Online):
         """How many updates this round makes: a Python integer, if all rounds make as many."""
         count: Any = int(self.updates)
         share, period = (self.updates - count).as_integer_ratio()
-        if share:  # So many rounds in each period make one more, evenly spread from the first on.
+        if share:  # Of every `period` rounds, `share` make one more update, evenly spread.
             place = (state.rounds - self.idle_rounds % period) % period
             count += place * share % period < share
         if self.idle_rounds and not self.fixed_length:

@@ -33,14 +33,14 @@ def upgrade_settings(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"began_in_format": 1}
 
 
-def replan(plan: Plan, origin: dict[str, Any] | None, stored: dict[str, Any] | None) -> Plan:
-    """A run keeps the networks that it began with, and its samples of single steps.
+def replan(plan: Plan, origin: dict[str, Any], stored: dict[str, Any] | None) -> Plan:
+    """A run of format 1 keeps its networks, and its one-step returns on a dataset.
 
     Args:
         origin: The record of the run whose networks this one has: itself, or its `start`.
         stored: Its own record, if it resumes.
     """
-    if origin is None or origin.get("began_in_format") != 1:
+    if origin.get("began_in_format") != 1:
         return plan
     seen, action_spec = plan.loop.specs.tree
     loop = dataclasses.replace(plan.loop, specs=Flat.of((observation_spec(seen), action_spec)))

@@ -27,10 +27,8 @@ from jrl.training._store.directory import latest_checkpoint
 _OPTIONAL = (".mean_error", ".variance_error", ".count_error", ".return_error")
 
 
-def env_as_it_began(env: Any, stored: dict[str, Any] | None) -> Any:
+def env_as_it_began(env: Any, stored: dict[str, Any]) -> Any:
     """In an older run, a Gymnasium wrapper or a TorchRL transform kept its statistics to itself."""
-    if stored is None:
-        return env
     old = stored["settings"]
     if old.get("env") is not None and "normalized_inside" not in old.get("env_keywords", ()):
         return env
@@ -56,7 +54,7 @@ def resume(plan: Plan, fresh: RunState, found: Checkpoint) -> RunState:
 
 
 def _with_new_names(arrays: dict[str, Any], state: RunState) -> dict[str, Any]:
-    """Older checkpoints number a return and its length, and hold the carry in the observation."""
+    """Older checkpoints call `total` and `length` 0 and 1, and hold the carry in `observation`."""
     names: dict[str, str] = {}
     for name in named_leaves(state.replace(agent=None, buffer=None)):
         if (owner := name.removesuffix("return_error")) != name:

@@ -107,7 +107,7 @@ def describe(
 def with_origin(
     record: dict[str, Any], origin: dict[str, Any] | None, kept: Iterable[str], start: Any
 ) -> dict[str, Any]:
-    """Add what a run has from its own past or its `start`, and the digest of the latter."""
+    """Add the format and the defaults that the run began with, and a digest of its `start`."""
     began = (origin or {}).get("began_in_format", FORMAT_VERSION)
     probes = record["fingerprints"] | {"start": start}
     return (
