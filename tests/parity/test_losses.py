@@ -227,7 +227,7 @@ def test_terms_and_gradients(name, extras, options, skip, bits):
 def test_every_loss_has_cases():
     pieces = {"batch_mean", "clear_padding", "clipped_q", "distance", "td_target", "temperature"}
     updates = {"periodic_update", "soft_update"}
-    types = {"Distance", "Info", "Loss", "Nets"}
+    types = {"Distance", "Info", "Loss", "Nets", "PerDimension"}
     not_in_torchrl = {"pqn", "quantile_dqn"}  # test_rlax.py has these.
     covered = {param.values[0] for param in CASES} | not_in_torchrl
     # These are in test_cloning.py.
@@ -293,7 +293,7 @@ def mutant(function, old, new):
         ("sac", "next_q - actor.alpha", "next_q + actor.alpha", "loss_qvalue"),
         ("cql", "candidate_q - log_density", "candidate_q + log_density", "loss_cql"),
         ("ppo", "-jnp.exp(held) * advantage", "jnp.exp(held) * advantage", "loss_objective"),
-        ("td3", 'frozen(nets, "critic")', 'trainable(nets, "critic")', "d loss_actor / d critic"),
+        ("td3", "frozen_critic(nets)", 'trainable(nets, "critic")', "d loss_actor / d critic"),
         ("iql", "stop_gradient(u)", "u", "d loss_actor / d value"),
     ],
 )
