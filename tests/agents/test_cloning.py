@@ -38,7 +38,7 @@ def drifting():
 def test_a_policy_keeps_its_history_and_follows_its_chunk(tmp_path):
     seen, unseen = drifting().split(KEY, 0.75)
     agent = BC(**SMALL, history=2, horizon=3, execute=2)
-    run = train(agent, seen, steps=1_500, validation=unseen, directory=tmp_path, report_every=300)
+    run = train(agent, seen, steps=1_500, validation=unseen, directory=tmp_path, report_every=30)
     assert run.metrics["validation_loss"][-1] < run.metrics["validation_loss"][0]
     assert_allclose(run.metrics["validation_loss"][-1], run.metrics["loss_bc"][-1], rtol=0.5)
 

@@ -29,6 +29,7 @@ from tests.agents.helpers import KEY, QUICK
 
 STORED = QUICK | {"batch_size": 64, "tau": 0.1}
 ONLINE = STORED | {"warmup_steps": 256, "updates_per_step": 0.25}
+PERIODIC = {name: x for name, x in ONLINE.items() if name != "tau"} | {"target_period": 20}
 COLD = {"alpha_init": 0.003, "fixed_alpha": True}
 
 
@@ -43,7 +44,7 @@ def case(agent, discrete, steps, offline=False, label=""):
         case(PPO(**QUICK, rollout_steps=16, epochs=4), True, 6_000),
         case(PPO(**QUICK, rollout_steps=16, epochs=4), False, 12_000),
         case(A2C(**QUICK), True, 30_000),
-        case(DQN(**ONLINE, dueling=True, sampler=Prioritized(), target_period=20), True, 4_000),
+        case(DQN(**PERIODIC, dueling=True, sampler=Prioritized()), True, 4_000),
         case(DQN(**ONLINE, support=(0.0, 3.0, 13)), True, 4_000, label="-distributional"),
         case(DQN(**ONLINE, n_quantiles=4), True, 4_000, label="-quantiles"),
         case(Rainbow(**ONLINE), True, 4_000),

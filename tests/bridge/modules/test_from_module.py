@@ -221,12 +221,14 @@ def test_random_stacks(seed):
 
 def test_every_operation_takes_the_arguments_of_a_schema():
     """The table is positional, so a wrong count would show only in the module that meets it."""
-    ours = {"astype", "floordiv", "getitem", "mod", "truediv"}
+    ours = {"astype", "floordiv", "getitem", "mod", "read_view", "truediv", "write_view"}
     storage = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
     for key in OPERATIONS.keys() - ours:
         name, _, overload = key.partition(".")
         packet, signature = getattr(torch.ops.aten, name), inspect.signature(OPERATIONS[key])
-        schemas = [getattr(packet, x)._schema for x in ([overload] if overload else packet)]
+        schemas = [
+            getattr(packet, x)._schema for x in ([overload] if overload else packet.overloads())
+        ]
         counts = [sum(x.name not in storage for x in s.arguments) for s in schemas]
         assert any(_binds(signature, count) for count in counts), key
 
