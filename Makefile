@@ -12,7 +12,8 @@ WHEELS_PLATFORM ?= manylinux_2_28_x86_64
 # The slowest tests. CI runs them too, with `make test SKIP=`.
 SKIP ?= tests/agents tests/sharded tests/training tests/test_docs.py tests/test_experiments.py \
 	tests/bridge/losses/test_from_loss.py tests/bridge/modules/test_from_module.py \
-	tests/bridge/updates/test_torchrl.py tests/parity/test_memory.py \
+	tests/bridge/updates/test_layers.py tests/bridge/updates/test_torchrl.py \
+	tests/accelerator tests/parity/test_memory.py \
 	$(addprefix tests/envs/sources/,test_envpool_and_ale.py test_jaxmarl.py test_playground.py)
 
 .PHONY: demo test lint docs wheel installed compile accelerator accelerator-wheels bench learning peers
