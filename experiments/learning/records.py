@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from jrl._common.files import lock, publish
 
 STORED = Path(__file__).with_name("results")
 
@@ -23,8 +23,6 @@ def read(file: Path) -> dict[str, dict[str, Any]]:
 def write(file: Path, name: str, record: dict[str, Any]) -> None:
     """Add a record, or replace the one of that name."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(file.with_suffix(".lock")):
+    with lock(file.with_suffix(".lock"), wait=True), publish(file) as partial:
         records = read(file) | {name: {"name": name} | record}
-        partial = file.with_suffix(".partial")
         partial.write_text("".join(json.dumps(records[key]) + "\n" for key in sorted(records)))
-        partial.replace(file)

@@ -19,7 +19,7 @@ from jrl.agents import AgentState, OfflineAgent
 from jrl.batch import Batch
 from jrl.collectors import Policy
 from jrl.datasets import Dataset
-from jrl.envs.adapters import layers
+from jrl.envs.adapters import has_layer, layers
 from jrl.training import _mesh
 from jrl.training._evaluate import check_score_is_known, evaluate
 from jrl.training._plan import Plan, is_normalized
@@ -110,7 +110,7 @@ def _mean_of_known(values: np.ndarray) -> float:
 
 
 def _scales(env: envs.Env) -> bool:
-    return any(isinstance(layer, envs.NormalizeObservation) for layer in layers(env))
+    return has_layer(env, envs.NormalizeObservation)
 
 
 class Validation:

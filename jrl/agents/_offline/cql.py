@@ -16,7 +16,7 @@ from jrl.agents._base.state import AgentState, select_roles
 from jrl.batch import Batch, Scalar
 from jrl.collectors import Policy
 from jrl.datasets import Dataset
-from jrl.envs.adapters import layers
+from jrl.envs.adapters import has_layer
 from jrl.losses import Loss, Nets
 from jrl.networks import Networks, make_actor, make_critics, make_q
 from jrl.specs import Discrete, Spec
@@ -93,7 +93,7 @@ class CQL(OffPolicyAgent):
     def check_env(self, env: envs.Env, prior_data: Any) -> None:
         if self.calibrate and prior_data is None:
             raise ValueError("'calibrate' would be ignored, since there is no 'prior_data'")
-        if self.calibrate and any(isinstance(x, envs.NormalizeReward) for x in layers(env)):
+        if self.calibrate and has_layer(env, envs.NormalizeReward):
             raise ValueError(
                 "'calibrate' reads the data's own returns, which NormalizeReward rescales"
             )

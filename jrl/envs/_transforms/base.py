@@ -128,3 +128,7 @@ def layers(env: Env) -> Iterator[Env]:
     yield env
     if isinstance(inner := getattr(env, "env", None), Env):
         yield from layers(inner)
+
+
+def has_layer(env: Any, kind: type) -> bool:
+    return any(isinstance(layer, kind) for layer in layers(env))

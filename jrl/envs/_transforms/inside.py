@@ -7,7 +7,7 @@ import numpy as np
 
 from jrl.batch import Batch
 from jrl.envs._host import HostEnv
-from jrl.envs._transforms.base import Transform, layers
+from jrl.envs._transforms.base import Transform, has_layer
 from jrl.envs._transforms.normalize import AdoptedNormalizer
 from jrl.specs import Spec
 
@@ -21,10 +21,6 @@ def normalized_inside(env: Any, observation_spec: Spec) -> Any:
     is_changed = env.observation_spec is not env.env.observation_spec
     inner = normalized_inside(env.env, env.env.observation_spec if is_changed else observation_spec)
     return dataclasses.replace(env, env=inner)
-
-
-def has_layer(env: Any, kind: type) -> bool:
-    return any(isinstance(layer, kind) for layer in layers(env))
 
 
 class NormalizedInside(HostEnv):
