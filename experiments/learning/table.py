@@ -31,18 +31,23 @@ _TABLE = re.compile(r"(<!-- rows: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """A file of finished runs, each scored over `episodes`."""
+    """A file of finished runs, each scored over `episodes`. See `main` for `checkpoints`."""
 
     file: Path = KEPT
     episodes: int = 100
+    checkpoints: Path | None = None
 
     def run(self, task: Task, library: str, seed: int, *, data: Path, again: bool) -> None:
         if not again and self.stored(task, library, seed) is not None:
             return
         job = task.job(library, seed)
         located = dataclasses.replace(job, data=job.data and str(data.absolute() / job.data))
+        name = records.name_of(task.name, library, seed)
         with remote(library, located, threads=1) as call:
-            call("train")
+            if self.checkpoints and library == "jrl":
+                call("train", str(self.checkpoints.absolute() / name))
+            else:
+                call("train")
             score, curve = call("score", self.episodes), call("curve")
         record = {
             "format_version": 1,
@@ -53,7 +58,7 @@ class Results:
             "machine": {"processor": machine()["processor"], "jrl": jrl.__version__},
             "curve": [(step, round(earned, 2)) for step, earned in curve],
         }
-        records.write(self.file, records.name_of(task.name, library, seed), record)
+        records.write(self.file, name, record)
         print(f"{task.name}, {library}, seed {seed}: {_number(score)}", flush=True)
 
     def stored(self, task: Task, library: str, seed: int) -> dict[str, Any] | None:
@@ -114,6 +119,7 @@ def main(
     data: Path = Path("d3rlpy_data"),
     jobs: int = 2,
     output: Path = KEPT,
+    checkpoints: Path | None = None,
 ) -> None:
     """Train on seeds 0, 1, ..., and score each final policy. Finished runs are not repeated.
 
@@ -129,10 +135,11 @@ def main(
             Stable-Baselines' expert_pendulum.npz.
         jobs: How many runs go on at once, each on one thread.
         output: The file that keeps each run's result.
+        checkpoints: A folder for the directories of jrl's runs, so that a stopped one resumes.
     """
     if not (tasks := [task for task in TASKS if re.search(only, task.name)]):
         raise SystemExit(f"no row matches {only!r}")
-    results = Results(output, episodes)
+    results = Results(output, episodes, checkpoints)
     runs = [
         (task, library, seed)
         for task in tasks

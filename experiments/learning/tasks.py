@@ -148,7 +148,7 @@ TASKS = (
     with_preset(TD3BC, "d4rl", PENDULUM, 50_000, data=REPLAY, settings=OFFLINE),
     with_preset(DroQ, CLASSIC, PENDULUM, 10_000).beside("SBX", "SAC", SBX_DROQ),
     with_preset(TDMPC2, CLASSIC, PENDULUM, 5_000),
-    with_preset(PQN, "minatar", "Breakout-MinAtar", 1_000_000, num_envs=128, gymnax=True),
+    with_preset(PQN, "minatar", "Breakout-MinAtar", 10_000_000, num_envs=128, gymnax=True),
     Task(BC(**ONLINE), PENDULUM, 10_000, None, data=EXPERTS),
     Task(FQL(**OFFLINE, gamma=0.98, alpha=0.1), PENDULUM, 20_000, None, data=REPLAY),
     Task(PPO(), "CartPole-v1", 100_000, "SB3", num_envs=8),
@@ -172,6 +172,7 @@ TASKS = (
     ),
     with_preset(SAC, "mujoco", "HalfCheetah-v5", 100_000).beside("SBX", "SAC", ZOO_SAC),
     with_preset(SAC, "mujoco", "Hopper-v5", 300_000).beside("SBX", "SAC", ZOO_SAC),
+    with_preset(TD3, "mujoco", "HalfCheetah-v5", 1_000_000),
     Task(SAC(warmup_steps=2_500), **SWINGUP),
     Task(TDMPC2(episodic=False, warmup_steps=2_500), **SWINGUP),
 )

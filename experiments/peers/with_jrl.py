@@ -32,10 +32,10 @@ class Jrl:
         self.env = env
         self.source = jrl.datasets.load(job.data, action_spec=env.action_spec) if job.data else env
 
-    def train(self) -> None:
+    def train(self, directory: str | None = None) -> None:
         # It makes its usual reports, though the peers log nothing.
-        steps, seed = self.job.steps, self.job.seed
-        run = jrl.train(self.agent, self.source, steps=steps, seed=seed, progress=False)
+        options: dict[str, Any] = {"seed": self.job.seed, "directory": directory}
+        run = jrl.train(self.agent, self.source, steps=self.job.steps, progress=False, **options)
         self.policy, self.metrics = run.policy, run.metrics
 
     def score(self, episodes: int) -> float:
