@@ -17,7 +17,8 @@ _Step: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]
 # wide enough to outlast its launch. Both bounds come from that reasoning, not from a measurement.
 _PARALLEL_MIN_STEPS = 16
 _PARALLEL_MAX_WIDTH = 2**18
-_BLOCK_ROWS = 16
+# Rows that lie a power of two apart share a set of the CPU's cache, which has 8 to 12 places.
+_BLOCK_ROWS = 8
 
 
 def accumulate(
@@ -62,43 +63,43 @@ def _auto(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
 
 
 def _sequential(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
-    return lax.platform_dependent(term, decay, cut, cpu=_in_blocks, default=_loop)
+    return lax.platform_dependent(term, decay, cut, cpu=_in_blocks, default=_time_major)
 
 
-def _loop(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
-    """Overwrite the terms from the end, time-major. A scan would allocate a second array."""
+def _time_major(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
+    """`_loop` with each step's entries side by side in memory."""
     rows, steps, columns = term.shape
-    term, decay, cut = (
-        x.swapaxes(0, 1).reshape(steps, -1) if x.ndim else x for x in (term, decay, cut)
-    )
-
-    def step(i: jax.Array, xs: jax.Array) -> jax.Array:
-        t = steps - 2 - i
-        tail = _slice(decay, t, 1) * _slice(xs, t + 1, 1)
-        return _write(xs, _slice(xs, t, 1) + jnp.where(_slice(cut, t, 1), 0, tail), t)
-
-    return lax.fori_loop(0, steps - 1, step, term).reshape(steps, rows, columns).swapaxes(0, 1)
+    moved = (x.swapaxes(0, 1).reshape(1, steps, -1) if x.ndim else x for x in (term, decay, cut))
+    return _loop(0, 1, *moved).reshape(steps, rows, columns).swapaxes(0, 1)
 
 
 def _in_blocks(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:
-    """`_loop` over a few rows at a time, so that its transposes stay in the CPU's cache."""
-    if len(term) <= _BLOCK_ROWS:
-        return _loop(term, decay, cut)
+    """`_loop` over a few rows at a time. On a CPU that costs less than to transpose them."""
 
-    def solve(xs: jax.Array, first: jax.Array | int, size: int) -> jax.Array:
-        return _write(xs, _loop(*(_slice(x, first, size) for x in (xs, decay, cut))), first)
+    def solve(block: jax.Array, xs: jax.Array) -> jax.Array:
+        return _loop(block * _BLOCK_ROWS, _BLOCK_ROWS, xs, decay, cut)
 
     blocks, rest = divmod(len(term), _BLOCK_ROWS)
-    xs = lax.fori_loop(0, blocks, lambda i, xs: solve(xs, i * _BLOCK_ROWS, _BLOCK_ROWS), term)
-    return solve(xs, len(term) - rest, rest) if rest else xs
+    xs = lax.fori_loop(0, blocks, solve, term) if blocks else term
+    return _loop(len(term) - rest, rest, xs, decay, cut) if rest else xs
 
 
-def _slice(x: jax.Array, first: jax.Array | int, size: int) -> jax.Array:
-    return lax.dynamic_slice_in_dim(x, first, size, allow_negative_indices=False) if x.ndim else x
+def _loop(
+    first: jax.Array | int, rows: int, term: jax.Array, decay: jax.Array, cut: jax.Array
+) -> jax.Array:
+    """Overwrite the terms of some rows from the end. A scan would allocate a second array."""
+    _, steps, columns = term.shape
 
+    def at(x: jax.Array, t: jax.Array | int) -> jax.Array:
+        place, sizes = (first, t, 0), (rows, 1, columns)
+        return lax.dynamic_slice(x, place, sizes, allow_negative_indices=False) if x.ndim else x
 
-def _write(x: jax.Array, part: jax.Array, first: jax.Array | int) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(x, part, first, 0, allow_negative_indices=False)
+    def step(i: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        (xs, tail), t = carry, steps - 2 - i
+        x = at(xs, t) + jnp.where(at(cut, t), 0, at(decay, t) * tail)
+        return lax.dynamic_update_slice(xs, x, (first, t, 0), allow_negative_indices=False), x
+
+    return lax.fori_loop(0, steps - 1, step, (term, at(term, steps - 1)))[0]
 
 
 def _parallel(term: jax.Array, decay: jax.Array, cut: jax.Array) -> jax.Array:

@@ -161,12 +161,15 @@ class DeviceOps:
 
     @staticmethod
     def below(rng: Any, bound: Array, count: int) -> Array:
-        # The high word of 64 random bits times the bound: no division, and no bias to speak of.
+        # The high word of 64 random bits times the bound has no bias to speak of.
         high, low = jax.random.bits(rng, (2, count), jnp.uint32)
         bound = jnp.asarray(bound).astype(jnp.uint32)
         middle = high * bound
         carry = middle + _high_word(low, bound) < middle
-        return (_high_word(high, bound) + carry).astype(jnp.int32)
+        # The remainder changes nothing. But XLA does not repeat one, so it keeps all of the above
+        # out of the gathers, which would compute it again for each number that they read.
+        drawn = jax.lax.rem(_high_word(high, bound) + carry, jnp.maximum(bound, 1))
+        return drawn.astype(jnp.int32)
 
 
 def _high_word(a: Array, b: Array) -> Array:

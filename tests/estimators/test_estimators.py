@@ -8,6 +8,7 @@ from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 from jrl import estimators
+from jrl.estimators._recurrence import _in_blocks, _time_major
 from tests.estimators.reference import RECURRENT, call, naive, random_inputs
 
 ALL = ("td0", *RECURRENT)
@@ -39,6 +40,13 @@ def test_equals_a_naive_loop(name, layout, gamma, lmbda, method, seed):
     for result, expected in zip(results, naive(name, *front, **caps), strict=True):
         assert_allclose(np.moveaxis(result, axis, 0), expected, rtol=1e-5, atol=1e-5, strict=False)
         assert result.shape == shape
+
+
+@pytest.mark.parametrize("per_step", [False, True])
+def test_the_loop_of_an_accelerator_equals_that_of_the_cpu(per_step):
+    term, decay, draw = np.random.default_rng(0).random((3, 11, 6, 2), np.float32)
+    given = term, decay if per_step else np.float32(0.9), draw < 0.2
+    assert_allclose(jax.jit(_time_major)(*given), jax.jit(_in_blocks)(*given), rtol=1e-6)
 
 
 @pytest.mark.parametrize("method", METHODS)
