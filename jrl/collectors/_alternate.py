@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from jrl._common.transfer import Packed
+
 _thread = threading.local()
 
 
@@ -24,20 +26,20 @@ _thread = threading.local()
 class _Host:
     """Python's side of one call. `inputs` is None once it has ended."""
 
-    respond: Callable[[Any], Any]
-    inputs: Any
+    respond: Callable[[Packed], Packed | None]
+    inputs: Packed | None
     error: BaseException | None = None
 
 
 def alternate(
-    function: Any, weights: Any, static: Any, inputs: Any, respond: Callable[[Any], Any]
+    function: Any, weights: Any, static: Any, inputs: Packed, respond: Callable[[Packed], Any]
 ) -> None:
     """Repeat `inputs = respond(function(weights, inputs, static))`, until they are None."""
     host = _Host(respond, inputs)
     outer, _thread.host = getattr(_thread, "host", None), host  # An env may itself collect.
     try:
         while host.inputs is not None:
-            outputs = jax.device_get(_loop(function, weights, static, host.inputs))
+            outputs = jax.block_until_ready(_loop(function, weights, static, host.inputs))
             if host.error is not None:
                 raise host.error
             if host.inputs is not None:
@@ -51,40 +53,35 @@ def alternate(
         _thread.host = outer
 
 
-@jax.jit(static_argnums=(0, 2))
-def _loop(function: Any, weights: Any, static: Any, inputs: Any) -> Any:
-    """Return the last outputs, which Python has not seen unless it has ended."""
-    shapes = function.eval_shape(weights, inputs, static)
-    of_inputs: Any = jax.tree.structure(inputs)
-    of_outputs: Any = jax.tree.structure(shapes)
+# XLA turns to other threads when many operations are ready at once. With this schedule they wait
+# for each other's memory, and one packed array each way leaves fewer of them.
+_ONE_BY_ONE = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
-    def take_turn(_: Any, results: list[Any], *buffers: Any) -> None:
-        go_on, host = np.asarray(results[-1]), getattr(_thread, "host", None)
+
+@jax.jit(static_argnums=(0, 2), compiler_options=_ONE_BY_ONE)
+def _loop(function: Any, weights: Any, static: Any, inputs: Packed) -> Packed:
+    """Return the last outputs, which Python has not seen unless it has ended."""
+    like, packing = function.eval_shape(weights, inputs, static), inputs.packing
+
+    def take_turn(_: Any, results: Any, words: Any, going_on: Any) -> None:
+        go_on, host = np.asarray(results[1]), getattr(_thread, "host", None)
         go_on[...] = False
         if host is None:
             return
         try:
-            outputs = of_outputs.unflatten([np.asarray(x).copy() for x in buffers])
-            host.inputs = host.respond(outputs)
+            host.inputs = host.respond(Packed(np.asarray(words).copy(), like.packing))
             if host.inputs is not None:
-                leaves = of_inputs.flatten_up_to(host.inputs)
-                for result, leaf in zip(results[:-1], leaves, strict=True):
-                    _write(np.asarray(result), leaf)
+                np.asarray(results[0])[...] = host.inputs.words
                 go_on[...] = True
         except BaseException as error:
             host.error = error
 
     def turn(carry: Any) -> Any:
-        """The carry is the inputs' leaves with the flag to go on, and the latest outputs."""
-        outputs = function(weights, of_inputs.unflatten(carry[0][:-1]), static)
-        call = buffer_callback(take_turn, carry[0], has_side_effect=True)
-        return call(*jax.tree.leaves(outputs)), outputs
+        """The carry is the inputs' words with the flag to go on, and the latest outputs."""
+        outputs = function(weights, Packed(carry[0][0], packing), static)
+        # A declared side effect would make each entry much slower. Instead each call reads what the
+        # last one gave, so that XLA cannot move it out of the loop where the outputs are constant.
+        return buffer_callback(take_turn, carry[0])(outputs.words, carry[0][1]), outputs
 
-    first = [*jax.tree.leaves(inputs), jnp.bool(True)], jax.tree.map(jnp.zeros_like, shapes)
-    return jax.lax.while_loop(lambda carry: carry[0][-1], turn, first)[1]
-
-
-def _write(target: np.ndarray, value: Any) -> None:
-    if target.shape != np.shape(value):
-        raise ValueError(f"an array's shape changed from {target.shape} to {np.shape(value)}")
-    target[...] = value
+    first = (inputs.words, jnp.bool(True)), jax.tree.map(jnp.zeros_like, like)
+    return jax.lax.while_loop(lambda carry: carry[0][1], turn, first)[1]

@@ -87,21 +87,24 @@ def _drive(policy: Flat, rollout: _Rollout, key: jax.Array, first: Any, steps: i
     def inputs() -> Any:
         return rollout.observation, rollout.carry, rollout.mask, keys[rollout.taken], step
 
-    def respond(outputs: Batch) -> Any:
-        rollout.step(outputs)
-        return inputs() if rollout.taken < steps else None
-
     policy = policy.on_device()
-    if _transfer.is_worth_packing(policy.leaves):
-        layout = _transfer.Packing.of(jax.tree.map(np.asarray, inputs()))
-        for _ in range(steps):
-            packed = _act_packed(policy, _transfer.pack_on_host(inputs(), layout), impl)
-            rollout.step(_transfer.unpack_on_host(packed))
-    elif steps >= _LEAST_STEPS_IN_ONE_CALL and _fits_one_call(policy, inputs()):
-        _alternate.alternate(_act, policy, impl, inputs(), respond)
-    else:
+    on_cpu = not _transfer.is_worth_packing(policy.leaves)
+    if on_cpu and (steps < _LEAST_STEPS_IN_ONE_CALL or not _fits_one_call(policy, inputs())):
         for _ in range(steps):
             rollout.step(jax.tree.map(np.asarray, _act(policy, inputs(), impl)))
+        return
+    layout = _transfer.Packing.of(jax.tree.map(np.asarray, inputs()))
+
+    def respond(outputs: _transfer.Packed) -> _transfer.Packed | None:
+        rollout.step(_transfer.unpack_on_host(outputs))
+        return _transfer.pack_on_host(inputs(), layout) if rollout.taken < steps else None
+
+    packed: Any = _transfer.pack_on_host(inputs(), layout)
+    if on_cpu:
+        _alternate.alternate(_act_packed, policy, impl, packed, respond)
+        return
+    while packed is not None:
+        packed = respond(_act_packed(policy, packed, impl))
 
 
 def _fits_one_call(policy: Flat, inputs: Any) -> bool:

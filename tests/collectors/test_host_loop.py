@@ -1,5 +1,6 @@
 """The loop around a host env: its transfers, its threads, and actions that are NaN."""
 
+import gc
 import os
 import signal
 import threading
@@ -125,9 +126,18 @@ def test_an_envs_error_arrives_as_it_was_raised():
 def test_ctrl_c_is_a_keyboard_interrupt_wherever_it_strikes(request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    gc.disable()  # Python drops an interrupt that strikes in JAX's hook for the garbage collector.
+    request.addfinalizer(gc.enable)
     timers, policy = [], Partial(wide, jnp.ones((32, 32)))
     env = watched(lambda reward: (timers and timers.pop().start()) or reward)
     for delay in np.linspace(0.002, 0.02, 12):
         timers.append(threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)))
         with pytest.raises(KeyboardInterrupt):
             jrl.collectors.rollout(env, policy, KEY, 200_000)
+
+
+@pytest.mark.parametrize("action", [0, 1])
+def test_a_constant_policy_takes_every_step(action):
+    env = jrl.envs.from_gymnasium("CartPole-v1")
+    batch = jrl.collectors.rollout(env, lambda observation, key: jnp.full(1, action), KEY, 6)
+    assert (np.diff(batch["observation"][:, 0, 1]) * (2 * action - 1) > 0).sum() == 5
