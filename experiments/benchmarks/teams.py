@@ -21,11 +21,11 @@ HOST_CASE = "MAPPO, 8 PettingZoo simple_spreads"
 
 
 def training(report: Report, stack: contextlib.ExitStack) -> None:
-    """One call is a rollout and its updates. Each library runs with and without two workers."""
+    """One call is four rollouts with their updates. Each library also runs with two workers."""
     from experiments.peers.torchrl_mappo import TorchRLMAPPO
 
-    agent, size = jrl.agents.MAPPO(), 8
-    steps, ours, theirs = size * agent.rollout_steps, [], []
+    agent, size, rounds = jrl.agents.MAPPO(), 8, 4
+    steps, ours, theirs = rounds * size * agent.rollout_steps, [], []
     for workers in (0, 2):
         env = stack.enter_context(jrl.envs.from_pettingzoo(parallel_env, size, workers=workers))
         train = functools.partial(jrl.train, agent, env, steps=steps, progress=False)
@@ -33,7 +33,7 @@ def training(report: Report, stack: contextlib.ExitStack) -> None:
         ours.append(Contender("jrl", lambda train=train: train().state.agent, variant))  # type: ignore[misc]
         peer = TorchRLMAPPO(agent, parallel_env, size, seed=0, workers=workers)
         stack.callback(peer.close)
-        theirs += with_torch_threads("TorchRL", functools.partial(peer.train, 1), variant)
+        theirs += with_torch_threads("TorchRL", functools.partial(peer.train, rounds), variant)
     bare = Contender("bare env", functools.partial(step_bare, parallel_env(), steps))
     report.compare(HOST_CASE, [*ours, *theirs, bare], work=(steps, "steps"))
 

@@ -113,4 +113,4 @@ def run(report: Report) -> None:
 
 
 if __name__ == "__main__":
-    main(run, rounds=3)
+    main(run, rounds=7)

@@ -39,8 +39,9 @@ CASES: dict[str, tuple[Job, tuple[str, ...]]] = {
         job_for(_WIDE, "CartPole-v1", 131_072, num_envs=64, gymnax=True),
         ("rejax",),
     ),
+    # Only jrl resets its envs at each call, which takes as long as 150 of these steps.
     "PPO, 8 Pongs": (
-        job_for(PPO(epochs=4), "Pong-v5", 1_024, num_envs=8, atari=True),
+        job_for(PPO(epochs=4), "Pong-v5", 4_096, num_envs=8, atari=True),
         ("TorchRL", "SB3"),
     ),
     "SAC, Gymnasium Pendulum": (job_for(_SAC, "Pendulum-v1", 300), ("SB3", "SBX")),
