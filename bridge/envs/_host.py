@@ -15,7 +15,7 @@ from torchrl.envs.transforms import AutoResetTransform
 
 from bridge.envs._entries import RAW_REWARD, Entry, Tree, action_entries, entries, split_observed
 from bridge.envs._masks import MASK, EntryMasks, SpecMasks
-from bridge.envs._transforms import Scaling, numbers_of, transforms_of, unscaled
+from bridge.envs._transforms import GymWrappers, Scaling, settings_of, transforms_of, unscaled
 from jrl._common.moments import Moments
 from jrl.batch import Batch
 from jrl.envs import Env
@@ -51,8 +51,7 @@ class TorchRLEnv(HostEnv):
         self._batch, self.check = tuple(env.batch_size), check
         self.num_envs, ndim = math.prod(self._batch), len(self._batch)
         (self._id, self._keywords), stack = _identity(env), transforms_of(env)
-        self._makers = [*_makers(env), *map(numbers_of, stack)]
-        refuse_wrappers(env, "NormalizeObservation", "NormalizeReward", "ClipReward")
+        self._settings = settings_of(env)
         outputs = entries(env.full_observation_spec, ndim)
         seen = [entry.key for entry in split_observed(outputs, keys)[0]]
         self._env, self._scalings = unscaled(env, stack, seen)
@@ -84,6 +83,10 @@ class TorchRLEnv(HostEnv):
         self._action = Tree(action_entries(env.full_action_spec, ndim), unwrap=True)
         self._extras = Tree([_squeezed(entry) for entry in others], unwrap=False)
         self.observation_spec, self.action_spec = self._observation.spec, self._action.spec
+        if stack and isinstance(stack[0], GymWrappers) and (box := stack[0].clipped_to) is not None:
+            spec = self.action_spec
+            if isinstance(spec, Box) and not any(t.in_keys_inv for t in stack[1:]):
+                self.action_spec = Box(spec.shape, spec.dtype, box.low, box.high)
         self._reward_dtype = reward_spec().dtype
         self._masks: EntryMasks | SpecMasks | None = None
         self._unmasked: SpecMasks | None = None  # Specs that had no mask after the first reset.
@@ -123,9 +126,10 @@ class TorchRLEnv(HostEnv):
 
         means, variances = by_leaf(lambda x: x.moments.mean), by_leaf(lambda x: x.moments.variance)
         running = [bool((flags == 1).all()) for flags in by_leaf(lambda x: x.running)]
+        counts = by_leaf(lambda x: x.moments.count * x.running)
         first = [
-            None if np.isnan(mean).all() else Moments(mean, variance, 0)
-            for mean, variance in zip(means, variances, strict=True)
+            None if np.isnan(mean).all() else Moments(mean, variance, int(np.nanmax(count)))
+            for mean, variance, count in zip(means, variances, counts, strict=True)
         ]
         return AdoptedNormalizer(self, clips.pop(), tuple(first), tuple(running))
 
@@ -256,27 +260,6 @@ def innermost(env: Any) -> Any:
     while isinstance(env, TransformedEnv):
         env = env.base_env
     return env
-
-
-def refuse_wrappers(env: Any, *names: str) -> None:
-    """Raise for these wrappers of Gymnasium's beneath a `GymWrapper`, out of jrl's reach."""
-    env = innermost(env)
-    described = env.meta_data if isinstance(env, SerialEnv | ParallelEnv) else []
-    described = described if isinstance(described, list) else [described]
-    text = " ".join(x.env_str for x in described) or str(vars(env).get("_env"))
-    if found := re.search(rf"<({'|'.join(names)})\b", text):
-        raise ValueError(
-            f"the env holds Gymnasium's {found[1]}, which would hide its own observations or "
-            "rewards. Pass its factory to jrl.envs.from_gymnasium, or use a TorchRL transform."
-        )
-
-
-def _makers(env: Any) -> list[Any]:
-    """A batch's factories, or else the number of frames that a wrapper skips."""
-    env = innermost(env)
-    if isinstance(env, SerialEnv | ParallelEnv):
-        return [vars(x).get("create_env_fn", x) for x in env.create_env_fn]
-    return [vars(env).get("frame_skip")]
 
 
 def _identity(env: Any) -> tuple[str, dict[str, Any]]:

@@ -16,16 +16,16 @@ from torchrl.envs import EnvBase, TensorDictPrimer
 
 from bridge.data._conversion import to_jax, to_torch
 from bridge.envs._entries import Entry, Tree, entries, split_observed
-from bridge.envs._host import innermost, refuse_wrappers
+from bridge.envs._host import innermost
 from bridge.envs._masks import EntryMasks
-from bridge.envs._transforms import scalings_of, transforms_of
+from bridge.envs._transforms import GymWrappers, scalings_of, transforms_of
 from jrl import specs
 from jrl._common.acting import CompletePolicy, complete_part, takes_carry
 from jrl._common.flat import Flat
 from jrl._common.moments import EPSILON
 from jrl.batch import key_name
 from jrl.collectors import Policy, act
-from jrl.envs.adapters import Key, admit_actions, check_normalizers, mask_spec
+from jrl.envs.adapters import Key, admit_actions, check_normalizers, count_maps, mask_spec
 
 __all__ = ["TorchPolicy"]
 
@@ -88,7 +88,9 @@ class TorchPolicy(TensorDictModule):
         legal = found if found and found.found else None
         scalings = _to_undo(policy, env, stack, seen)
         if isinstance(policy, CompletePolicy):
-            policy.check_env(observation.spec, action.spec)
+            policy.check_env(
+                observation.spec, action.spec, count_maps(vars(innermost(env)).get("_jrl"))
+            )
         inputs = observation.spec, legal and mask_spec(action.spec)
         example = jax.eval_shape(lambda: specs.zeros(inputs, (1,)))
         output = jax.eval_shape(_act, _flatten(policy), *example, np.zeros(2, np.uint32), None)
@@ -145,13 +147,14 @@ def _to_undo(policy: Policy, env: EnvBase, stack: list[Any], seen: list[Entry]) 
     part = complete_part(policy)
     if part is None or not part.takes_raw:
         return {}
-    refuse_wrappers(env, "NormalizeObservation")
+    is_wrapped = any(isinstance(t, GymWrappers) and t.scaling for t in stack)
     scalings = scalings_of(stack, [entry.key for entry in seen])
     in_workers = len(transforms_of(innermost(env))) if scalings else 0
-    if any(x.running for x in scalings.values()) or scalings_of(stack[:in_workers], scalings):
+    is_running = any(x.running for x in scalings.values())
+    if is_wrapped or is_running or scalings_of(stack[:in_workers], scalings):
         raise ValueError(
-            "both the env and the policy normalise observations. Take the env's VecNorm or "
-            "ObservationNorm out, with any ClipTransform after it."
+            "both the env and the policy normalise observations. Take the env's VecNorm, "
+            "ObservationNorm or NormalizeObservation out, with any clipping after it."
         )
     return scalings
 

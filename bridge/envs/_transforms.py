@@ -1,23 +1,26 @@
-"""TorchRL's transforms that normalise observations or change rewards.
+"""TorchRL's transforms, and Gymnasium's wrappers beneath them, that scale observations or rewards.
 
 A policy must hold its normalisers, and a return must be the env's own. So jrl steps a copy of the
 env's stack of transforms, in which the normalisers are missing and the first rewards are kept.
 """
 
+import contextlib
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import gymnasium
 import jax
 import numpy as np
 import torch
-from torchrl import envs
+from torchrl import data, envs
 from torchrl.envs.batched_envs import BatchedEnvBase
 from torchrl.envs.transforms import AutoResetTransform
 
 from bridge.envs._entries import RAW_REWARD, as_path
 from jrl._common.moments import EPSILON, Moments
+from jrl.envs import adapters
 
 Key = tuple[str, ...]
 
@@ -31,7 +34,10 @@ _SCALERS = (
     envs.RewardScaling,
     envs.SignTransform,
 )
-_NOTED = re.compile("|".join(c.__name__ for c in (*_SCALERS, envs.ActionMask, AutoResetTransform)))
+_NAMES = [kind.__name__ for kind in (*_SCALERS, envs.ActionMask, AutoResetTransform)]
+_NOTED = re.compile(
+    "|".join([*_NAMES, r"<\w*(NormalizeObservation|Reward|ClipAction)", "<Monitor", "<Record"])
+)
 
 
 class Scaling(NamedTuple):
@@ -40,6 +46,14 @@ class Scaling(NamedTuple):
     moments: Moments
     running: bool
     clip: float = np.inf
+
+
+class GymWrappers(NamedTuple):
+    """What Gymnasium's wrappers do beneath a `GymWrapper`. It stands first among the transforms."""
+
+    scaling: Scaling | None
+    scales_rewards: bool
+    clipped_to: Any  # The actions that a `ClipAction` lets through.
 
 
 class _Edit(NamedTuple):
@@ -54,7 +68,7 @@ def transforms_of(env: Any) -> list[Any]:
     if isinstance(env, envs.TransformedEnv):
         return transforms_of(env.base_env) + _own(env)
     if not isinstance(env, BatchedEnvBase):
-        return []
+        return _wrappers_in(getattr(env, "__dict__", {}).get("_env"))
     found = twins(env, _NOTED)
     stacks = [transforms_of(twin) for twin in found]
     if len({tuple(map(type, stack)) for stack in stacks}) > 1:
@@ -64,25 +78,68 @@ def transforms_of(env: Any) -> list[Any]:
     return stacks[0]
 
 
+def _wrappers_in(env: Any) -> list[GymWrappers]:
+    if not isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):
+        return []
+    if isinstance(core := env.unwrapped, gymnasium.vector.AsyncVectorEnv):
+        with contextlib.closing(core.env_fns[0]()) as twin:
+            if any(x.scaling or x.scales_rewards for x in _wrappers_in(twin)):
+                raise ValueError(
+                    f"jrl cannot reach the wrappers that scale observations or rewards in {core}. "
+                    "Use TorchRL's ParallelEnv, or pass it to jrl.envs.from_gymnasium."
+                )
+    nested = [env, *_members(env)[:1]]
+    stack = [wrapper for x in nested for wrapper in adapters.wrappers_of(x)]
+    scaling, scales_rewards = None, adapters.reward_scaler(*nested) is not None
+    if found := adapters.bypass_normalizer(stack, only_look=True):
+        (mean, variance, count), space = found.moments, env.observation_space
+        # Frames may have been stacked since, on a new first axis.
+        shape = getattr(env, "single_observation_space", space).shape
+        moments = Moments(np.resize(mean, shape), np.resize(variance, shape), count)
+        scaling = Scaling(moments, found.running, found.clip)
+    declared = getattr(env, "single_action_space", env.action_space)
+    actions = adapters.action_space_of(stack, declared)
+    wrappers = GymWrappers(scaling, scales_rewards, None if actions is declared else actions)
+    return [wrappers] if scaling or scales_rewards or actions is not declared else []
+
+
+def _members(env: Any) -> list[Any]:
+    return env.unwrapped.envs if isinstance(env.unwrapped, gymnasium.vector.SyncVectorEnv) else []
+
+
 def twins(env: BatchedEnvBase, wanted: re.Pattern[str]) -> list[Any]:
     """Build one of each kind of env in a batch whose description matches, and None for the others.
 
     Workers are out of reach, so a twin is looked at instead, as TorchRL builds one for the specs.
     """
     described = env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]
-    kinds = {data.env_str: i for i, data in enumerate(described)}
+    kinds = {meta.env_str: i for i, meta in enumerate(described)}
     return [
         env.create_env_fn[i](**env.create_env_kwargs[i]) if wanted.search(text) else None
         for text, i in kinds.items()
     ]
 
 
-def numbers_of(transform: Any) -> dict[str, Any]:
-    """A transform's settings. A normaliser's statistics are none: a resumed run has its own."""
-    found = {k: x for k, x in vars(transform).items() if isinstance(x, int | float)}
-    if isinstance(transform, _SCALERS) and not isinstance(transform, _NORMALIZERS):
-        found |= {k: x.tolist() for k, x in transform.named_buffers(recurse=False)}
-    return {name: found[name] for name in sorted(found) if not name.startswith("_")}
+def settings_of(env: Any) -> Callable[[], list[dict[str, Any]]]:
+    """Those of the transforms, and of each env beneath them."""
+    stack: list[Any] = []
+    while isinstance(env, envs.TransformedEnv):
+        stack, env = _own(env) + stack, env.base_env
+    if isinstance(env, BatchedEnvBase):
+        pairs = zip(env.create_env_fn, env.create_env_kwargs, strict=True)
+        makers = {(id(f), repr(options)): functools.partial(f, **options) for f, options in pairs}
+        inner = adapters.settings_later(makers.values(), lambda twin: settings_of(twin)())
+    elif isinstance(vars(env).get("_env"), gymnasium.vector.VectorEnv):
+        inner = adapters.settings_of_vector(env._env)
+    else:
+        inner = list
+    own = adapters.settings_in(*stack, *[env] * (not isinstance(env, BatchedEnvBase)))
+    for place, t in enumerate(stack):
+        # A normaliser's statistics are no settings: a resumed run has its own.
+        if isinstance(t, _SCALERS) and not isinstance(t, _NORMALIZERS):
+            buffers = t.named_buffers(recurse=False)
+            own |= {f"{type(t).__name__} {place}.{key}": x.tolist() for key, x in buffers}
+    return lambda: [own, *inner()]
 
 
 def scalings_of(stack: list[Any], observed: Collection[Key]) -> dict[Key, Scaling]:
@@ -107,6 +164,10 @@ def _read(
     scalings: dict[Key, Scaling] = {}
     edits: list[_Edit] = []
     for t in stack:
+        if isinstance(t, GymWrappers):
+            scalings |= {("observation",): t.scaling} if t.scaling else {}
+            edits.append(_Edit(frozenset(scalings), tuple(rewards) if t.scales_rewards else ()))
+            continue
         keys = [*map(as_path, t.in_keys or ())]
         written = [*map(as_path, t.out_keys or ())] if isinstance(t, _SCALERS) else []
         spared = {key for key in keys if key in scalings and isinstance(t, envs.ClipTransform)}
@@ -121,7 +182,10 @@ def _read(
                     spared.add(key)
         is_kept = any(edit.rewards for edit in edits)
         if is_kept and isinstance(t, envs.FrameSkipTransform):
-            raise ValueError("put FrameSkipTransform before the transforms that change rewards")
+            raise ValueError(
+                "put FrameSkipTransform before the transforms that change rewards. If a wrapper of "
+                "Gymnasium's changes them, give GymWrapper a 'frame_skip' instead."
+            )
         keeps = not is_kept and any(key in rewards for key in written)
         edits.append(_Edit(frozenset(spared), tuple(rewards) if keeps else ()))
     return scalings, edits
@@ -176,7 +240,7 @@ def _own(env: Any) -> list[Any]:
 
 
 def _edited(env: Any, edits: list[_Edit]) -> Any:
-    """`edits` has an entry for each of `transforms_of(env)`. The given env stays as it is."""
+    """`edits` has an entry for each of `transforms_of(env)`. The transforms stay as they are."""
     if not any(map(any, edits)):
         return env
     if isinstance(env, BatchedEnvBase):
@@ -187,12 +251,33 @@ def _edited(env: Any, edits: list[_Edit]) -> Any:
             options["mp_start_method"] = env._mp_start_method
         env.close(raise_if_closed=False)  # Its workers start again if it is used.
         return type(env)(env.num_workers, makers if len(edited) > 1 else makers[0], **options)
+    if not isinstance(env, envs.TransformedEnv):
+        return _bypassed(env, edits[0])
     own = _own(env)
     inner, kept = len(edits) - len(own), []
     for t, edit in zip(own, edits[inner:], strict=True):
         kept += [_KeepRewards(edit.rewards)] if edit.rewards else []
         kept += _without(t, edit.spared)
     return type(env)(_edited(env.base_env, edits[:inner]), envs.Compose(*kept), auto_unwrap=False)
+
+
+def _bypassed(env: Any, edit: _Edit) -> Any:
+    """Make a `GymWrapper` give raw observations, and the rewards from beneath its wrappers."""
+    outer, members = env._env, _members(env._env)
+    for member in members or [None]:
+        adapters.bypass_normalizer([*adapters.wrappers_of(outer), *adapters.wrappers_of(member)])
+    if edit.spared:  # Its bounds may be those of a wrapper that clipped it.
+        specs = env.observation_spec.clone()
+        like = specs["observation"]
+        specs["observation"] = data.Unbounded(like.shape, device=like.device, dtype=like.dtype)
+        env.observation_spec = specs
+    if not edit.rewards:
+        return env
+    if any(map(adapters.reward_scaler, members)):
+        taps = adapters.RawRewards(members)
+    else:
+        taps = adapters.RawRewards([outer], *members[:1])
+    return envs.TransformedEnv(env, _KeepRewards(edit.rewards, taps))
 
 
 def _make_edited(make: Any, edits: list[_Edit], /, **options: Any) -> Any:
@@ -214,20 +299,27 @@ def _without(t: Any, spared: frozenset[Key]) -> list[Any]:
 
 
 class _KeepRewards(envs.Transform):
-    """Copies each reward to an entry `raw_reward` beside it."""
+    """Copies each reward to an entry `raw_reward` beside it, or else what `taps` have heard."""
 
-    def __init__(self, rewards: tuple[Key, ...]) -> None:
+    def __init__(self, rewards: tuple[Key, ...], taps: adapters.RawRewards | None = None) -> None:
         super().__init__()
+        self._taps = taps
         self._copies = {(*key[:-1], RAW_REWARD): key for key in rewards}
         if len(self._copies) < len(rewards):
             raise ValueError(f"jrl cannot keep both of the rewards {rewards} from their transforms")
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         for copy, key in self._copies.items():
-            next_tensordict.set(copy, next_tensordict.get(key).clone())
+            reward = next_tensordict.get(key).clone()
+            if self._taps:
+                reward.copy_(torch.from_numpy(self._taps.read(np.dtype(float))).view_as(reward))
+                self._taps.clear()
+            next_tensordict.set(copy, reward)
         return next_tensordict
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        if self._taps:
+            self._taps.clear()
         for copy, key in self._copies.items():
             tensordict_reset.set(copy, self.parent.full_reward_spec[key].zero())
         return tensordict_reset

@@ -78,6 +78,7 @@ class CompletePolicy(Wrapper):
             finds in the observation or is given as `action_mask`.
         trained_on: Where the specs come from.
         takes_raw: Whether it is known to need no normaliser of an env's.
+        maps: How many of `jrl.envs.MapObservation` its env had. It does not hold their functions.
     """
 
     policy: Callable[..., Any]
@@ -86,6 +87,7 @@ class CompletePolicy(Wrapper):
     masked: bool = _static(False)
     trained_on: Literal["env", "data"] = _static("env")
     takes_raw: bool = _static(False)
+    maps: int = _static(0)
 
     @classmethod
     def of(cls, policy: Any, *normalizers: Normalizer, **fields: Any) -> Self:
@@ -114,11 +116,20 @@ class CompletePolicy(Wrapper):
             action = jax.tree.map(_clip, action_spec, action)
         return {**output, "action": action} if has_extras(output) else action
 
-    def check_env(self, observation_spec: Spec, action_spec: Spec) -> None:
-        """Raise if an env with these specs is not of the kind that the policy was trained on."""
+    def check_env(self, observation_spec: Spec, action_spec: Spec, maps: int) -> None:
+        """Raise if an env with these specs and maps is not of the kind that it was trained on."""
+        check_maps(self.maps, maps)
         if self.specs is not None:
             given, on_env = (observation_spec, action_spec), self.trained_on == "env"
             check_specs(self.specs.tree, given, on_env, observation_bounds=not self.normalizers)
+
+
+def check_maps(trained: int, given: int) -> None:
+    if given < trained:
+        raise ValueError(
+            f"the policy was trained with {trained} MapObservation, and the env has {given}. "
+            "A policy does not hold the function: wrap the env in jrl.envs.MapObservation too."
+        )
 
 
 def check_specs(trained: Spec, given: Spec, on_env: bool, observation_bounds: bool) -> None:

@@ -19,26 +19,26 @@ def parts_of(function: Any, plain: Callable[[Any], Any], callers: tuple[Any, ...
         given, function = [*given, function.args, function.keywords], function.func
     is_python = isinstance(function, types.FunctionType | types.MethodType)
     bodies = vars(function).values() if isinstance(function, type) else [function]
-    codes = [code for x in bodies for code in _within(getattr(x, "__code__", None))]
+    codes = [code for x in bodies for code in within(getattr(x, "__code__", None))]
     names = {x for code in codes for x in code.co_names + code.co_consts if isinstance(x, str)}
     home = getattr(function, "__globals__", None)
 
-    def read(value: Any, within: tuple[int, ...] = ()) -> Any:
-        if isinstance(value, types.ModuleType | type) or id(value) in within:
+    def read(value: Any, around: tuple[int, ...] = ()) -> Any:
+        if isinstance(value, types.ModuleType | type) or id(value) in around:
             return getattr(value, "__name__", None)
         if isinstance(value, types.FunctionType | functools.partial):
             is_foreign = home is not None and getattr(value, "__globals__", home) is not home
             if is_foreign or value in callers:
                 return getattr(value, "__qualname__", None)
             return parts_of(value, plain, (*callers, value))
-        within = (*within, id(value))
+        around = (*around, id(value))
         if isinstance(value, tuple | list):
-            return [read(part, within) for part in value]
+            return [read(part, around) for part in value]
         entries = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
         if named := sorted(names.intersection(entries)):
-            return {name: read(entries[name], within) for name in named}
+            return {name: read(entries[name], around) for name in named}
         if isinstance(value, Mapping):
-            return {str(plain(key)): read(part, within) for key, part in value.items()}
+            return {str(plain(key)): read(part, around) for key, part in value.items()}
         return getattr(value, "__qualname__", None) if callable(value) else plain(value)
 
     # Every keyword counts, whether or not the code names it.
@@ -54,9 +54,9 @@ def parts_of(function: Any, plain: Callable[[Any], Any], callers: tuple[Any, ...
     return text, values, read([own, cells, [home[name] for name in variables]])
 
 
-def _within(code: Any) -> Iterator[types.CodeType]:
+def within(code: Any) -> Iterator[types.CodeType]:
     """A function's code, and that of the functions which it defines."""
     if isinstance(code, types.CodeType):
         yield code
         for constant in code.co_consts:
-            yield from _within(constant)
+            yield from within(constant)

@@ -5,6 +5,7 @@ import enum
 import hashlib
 import math
 import os
+import re
 import sys
 from collections.abc import Mapping, Set
 from typing import Any
@@ -18,8 +19,10 @@ from jrl.envs._env import Adapter, Env
 from jrl.envs._jax import JaxEnv
 from jrl.envs._transforms.base import Transform, Wrapper, layers
 
-_LISTED_NUMBERS = 64
+_LISTED_NUMBERS, _LISTED_CHARACTERS = 64, 200
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+# A date with its time, or the seconds since 1970, as the name of a run or its folder has them.
+_TIME = re.compile(r"(?<![\d.])(20\d\d([-_.T]?\d\d){4,5}|[12]\d{9})(\.\d+)?(?!\d)")
 
 
 def describe(env: Env) -> dict[str, Any]:
@@ -45,21 +48,21 @@ def describe(env: Env) -> dict[str, Any]:
         "env": innermost._id if isinstance(innermost, Adapter) else type(innermost).__name__,
         "num_envs": env.num_envs,
         "transforms": [_settings(layer) for layer in layers(env) if isinstance(layer, Wrapper)],
-        "env_keywords": _stable(keywords),
+        "env_keywords": stable(keywords),
     }
 
 
 def _settings(transform: Wrapper) -> dict[str, Any]:
     def number(value: Any) -> Any:
         if callable(value) or not isinstance(transform, Transform):
-            return _stable(value)
+            return stable(value)
         return value.tolist() if isinstance(value, np.ndarray | np.generic | jax.Array) else value
 
     names = [field.name for field in dataclasses.fields(transform)[1:] if field.repr]
     return {type(transform).__name__: {name: number(getattr(transform, name)) for name in names}}
 
 
-def _stable(value: Any) -> Any:
+def stable(value: Any) -> Any:
     """Leave out all that differs between processes: addresses, and the order of sets."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
@@ -68,7 +71,7 @@ def _stable(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         array = np.asarray(value)
         if array.size <= _LISTED_NUMBERS or array.dtype.hasobject:
-            return _stable(array.tolist())
+            return stable(array.tolist())
         return (
             f"{array.dtype}{list(array.shape)} {hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
         )
@@ -81,13 +84,13 @@ def _stable(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(_stable(key)): _stable(part) for key, part in value.items()}
+        return {str(stable(key)): stable(part) for key, part in value.items()}
     if isinstance(value, tuple | list):
-        return [_stable(part) for part in value]
+        return [stable(part) for part in value]
     if isinstance(value, Set):
-        return sorted(map(_stable, value), key=str)
+        return sorted(map(stable, value), key=str)
     name = getattr(value, "__qualname__", type(value).__qualname__)
-    parts = callable(value) and parts_of(value, _stable)
+    parts = callable(value) and parts_of(value, stable)
     return f"{name} ({_PYTHON}: {_checksum(parts)})" if parts else name
 
 
@@ -96,16 +99,25 @@ def _checksum(parts: Any) -> str:
 
 
 def checksum_of(env: Env) -> dict[str, str]:
-    """What tells envs apart beyond `describe`, under a name for what it covers.
-
-    Of a factory only the numbers count, since its text often names a folder by the time of day.
-    """
+    """What tells envs apart beyond `describe`: a JAX env's operations, or a host env's settings."""
     *_, innermost = layers(env)
     if isinstance(innermost, JaxEnv) and innermost._keywords.keys() <= {"reset_period"}:
         return {"step": _checksum(_numbers_in(innermost._computation, (int, float, bytes)))}
-    makers = innermost._makers if isinstance(innermost, Adapter) else ()
-    parts = [parts_of(x, _stable) if callable(x) else _stable(x) for x in makers]
-    return {f"the numbers that built it, on {_PYTHON}": _checksum(_numbers_in(parts, (int, float)))}
+    copies = innermost._settings() if isinstance(innermost, Adapter) else []
+    found = {}
+    for name in sorted({name for copy in copies for name in copy}):
+        texts = [repr(without_times(copy[name])) for copy in copies if name in copy]
+        text = ", ".join(texts if len({*texts}) > 1 else texts[:1])
+        name += f" on {_PYTHON}" * (_PYTHON in text)
+        found[name] = (
+            text if len(text) <= _LISTED_CHARACTERS or name == "classes" else _checksum(text)
+        )
+    return found
+
+
+def without_times(value: Any) -> Any:
+    """A script that names its videos or logs by the time of day still builds the same env."""
+    return jax.tree.map(lambda x: _TIME.sub("", x) if isinstance(x, str) else x, value)
 
 
 def _numbers_in(tree: Any, kinds: tuple[type, ...]) -> list[Any]:

@@ -1,7 +1,7 @@
 """The protocol that every env follows, whatever its source."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType, ModuleType
 from typing import Any, NoReturn, Self, TypeAlias
 
@@ -105,7 +105,7 @@ class Adapter(Env):
     _id: str | None = None
     _library: str | None = None  # Only if that library built it from the id.
     _keywords: Mapping[str, Any] = MappingProxyType({})
-    _makers: Sequence[Any] = ()  # Factories and other settings, of which the numbers count.
+    _settings: Callable[[], list[dict[str, Any]]] = list  # Each copy's, where no id tells them.
     _hides_score = False
 
 

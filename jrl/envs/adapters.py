@@ -4,7 +4,9 @@
 # ruff: noqa: F401
 
 from jrl._common.masks import as_mask, mask_in, mask_spec
-from jrl.envs._describe import checksum_of, hides_score, origin_of
+from jrl.envs._built import settings_in, settings_later, settings_of_vector
+from jrl.envs._code import within
+from jrl.envs._describe import checksum_of, hides_score, origin_of, without_times
 from jrl.envs._env import (
     admit_actions,
     agents_spec,
@@ -13,6 +15,13 @@ from jrl.envs._env import (
     check_signals,
     reward_spec,
     successor,
+)
+from jrl.envs._gymnasium.wrappers import (
+    RawRewards,
+    action_space_of,
+    bypass_normalizer,
+    reward_scaler,
+    wrappers_of,
 )
 from jrl.envs._host import HostEnv, cast, replace_rows
 from jrl.envs._legal import check_masks_declared
@@ -28,6 +37,7 @@ from jrl.envs._transforms.base import (
     retake,
 )
 from jrl.envs._transforms.inside import NormalizedInside, normalized_inside
+from jrl.envs._transforms.map import count_maps
 from jrl.envs._transforms.normalize import (
     AdoptedNormalizer,
     check_normalizers,

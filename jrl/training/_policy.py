@@ -10,7 +10,7 @@ from jrl import envs
 from jrl._common.acting import CompletePolicy, Wrapper, batch_shape, has_extras, with_blanks
 from jrl._common.masks import as_mask
 from jrl.collectors import Policy
-from jrl.envs.adapters import NormalizedInside, has_layer
+from jrl.envs.adapters import NormalizedInside, count_maps, has_layer
 from jrl.networks import TeamActor, TeamQ
 from jrl.training._plan import Plan
 from jrl.training._state import RunState
@@ -82,4 +82,5 @@ def final_policy(plan: Plan, state: RunState) -> CompletePolicy:
         masked=plan.source.has_masks,
         trained_on="data" if env is None else "env",
         takes_raw=not has_layer(env, NormalizedInside),
+        maps=count_maps(env),
     )

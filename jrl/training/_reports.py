@@ -11,7 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jrl import envs
-from jrl._common.acting import check_specs
+from jrl._common.acting import check_maps, check_specs
 from jrl._common.counts import check_count, check_steps
 from jrl._common.flat import Flat
 from jrl._common.ranges import check_range
@@ -19,7 +19,7 @@ from jrl.agents import AgentState, OfflineAgent
 from jrl.batch import Batch
 from jrl.collectors import Policy
 from jrl.datasets import Dataset
-from jrl.envs.adapters import has_layer, layers
+from jrl.envs.adapters import count_maps, has_layer, layers
 from jrl.training import _mesh
 from jrl.training._evaluate import check_score_is_known, evaluate
 from jrl.training._plan import Plan, is_normalized
@@ -80,6 +80,7 @@ def check_fits(evaluation: Any, plan: Plan, given: Any) -> None:
     bounds = not (plan.agent.normalize_observations or (source.env and _scales(source.env)))
     specs = source.observation_spec, source.action_spec
     raw = envs.for_evaluation(env, None)
+    check_maps(count_maps(source.env), count_maps(env))
     check_specs(specs, (raw.observation_spec, raw.action_spec), source.env is not None, bounds)
 
 

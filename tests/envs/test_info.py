@@ -1,8 +1,10 @@
 """What an env tells beside its transitions: `info`, frames, and how it was made."""
 
+import datetime
 import functools
 import json
 import pathlib
+import random
 import re
 import time
 from argparse import Namespace
@@ -169,6 +171,36 @@ def pendulums(*gravities):
     return gymnasium.vector.SyncVectorEnv(makers)
 
 
+class Maze(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, options):
+        self.options, self.visits, self.goal = options, np.zeros(2), random.random()
+
+    def reset(self, *, seed=None, options=None):
+        self.steps_taken = 0
+        return 0, {}
+
+    def step(self, action):
+        self.visits[action] += 1
+        return action, float(self.options["reward"] == "dense"), False, False, {}
+
+
+class Logged(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.began, self.folder, self.rewards = time.time(), f"runs/{now()}", []
+
+    def step(self, action):
+        result = self.env.step(action)
+        self.rewards.append(result[1])
+        return result
+
+
+def now():
+    return datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
+
+
 def paying_late(reward):
     def step(t, action, key):
         return t + 1, jnp.zeros(1), jnp.where(t == 99, reward, 0.0), t == 99, False
@@ -183,8 +215,28 @@ def paying_late(reward):
         lambda x: envs.from_gymnasium(from_options, options=Namespace(g=x, began=time.time())),
         lambda x: envs.from_gymnasium(pendulums(1, x)),
         lambda x: envs.from_gymnasium(gymnasium.wrappers.vector.ClipReward(pendulums(1), -x, x)),
+        lambda x: envs.from_gymnasium(
+            lambda: Logged(Maze({"reward": "dense" * x, "steps": now()}))
+        ),
+        lambda x: envs.from_gymnasium(lambda: (Logged, gymnasium.Wrapper)[x - 1](toys.Counter())),
         paying_late,
     ],
 )
-def test_a_checksum_notices_the_numbers_that_no_keyword_shows(make):
-    assert checksum_of(make(1)) == checksum_of(make(1)) != checksum_of(make(2))
+def test_a_checksum_notices_the_settings_that_no_keyword_shows(make):
+    def checksum(x):
+        with make(x) as env:
+            return checksum_of(env)
+
+    assert checksum(1) == checksum(1) != checksum(2)
+
+
+def test_a_checksum_leaves_out_state_and_what_only_records():
+    def built(*outer):
+        makers = [lambda: Logged(Maze({"reward": "dense"}))] * 2
+        return gymnasium.vector.SyncVectorEnv([*makers, lambda: outer[0](makers[0]())])
+
+    used = built(gymnasium.wrappers.RecordEpisodeStatistics)
+    used.reset()
+    used.step(used.action_space.sample())
+    fresh = built(lambda env: env)
+    assert checksum_of(envs.from_gymnasium(used)) == checksum_of(envs.from_gymnasium(fresh))

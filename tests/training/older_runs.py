@@ -27,3 +27,21 @@ def with_transforms(directory, steps):
     agent = jrl.agents.A2C(hidden=(), rollout_steps=4, anneal=False)
     env = envs.NormalizeReward(envs.FrameStack(wrapped_env(), 2))
     return jrl.train(agent, env, steps=steps, directory=directory, progress=False)
+
+
+def with_clipped_actions(directory, steps):
+    env = envs.from_gymnasium(lambda: gymnasium.wrappers.ClipAction(gymnasium.make("Pendulum-v1")))
+    agent = jrl.agents.A2C(hidden=(), rollout_steps=4, anneal=False)
+    return jrl.train(agent, env, steps=steps, directory=directory, progress=False)
+
+
+def through_torchrl(directory, steps):
+    from torchrl.envs import GymWrapper
+
+    import bridge
+
+    env = gymnasium.wrappers.ClipAction(gymnasium.make("Pendulum-v1"))
+    env = gymnasium.wrappers.NormalizeReward(gymnasium.wrappers.NormalizeObservation(env))
+    agent = jrl.agents.A2C(hidden=(), rollout_steps=4, anneal=False)
+    env = bridge.from_torchrl(GymWrapper(env))
+    return jrl.train(agent, env, steps=steps, directory=directory, progress=False)

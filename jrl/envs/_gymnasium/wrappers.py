@@ -64,14 +64,12 @@ def settings_of(stack: Sequence[Any]) -> list[dict[str, Any]]:
     return [
         {type(wrapper).__name__: getattr(wrapper, "_saved_kwargs", {})}
         for wrapper in stack
-        if not (_is_one_of(wrapper, _PASSIVE) or type(wrapper).__module__ == __name__)
+        if not (is_passive(wrapper) or type(wrapper).__module__ == __name__)
     ]
 
 
-def held_by(wrapper: VectorWrapper) -> Any:
-    """A vector wrapper records no keywords. Its function, or else its discount, stands for them."""
-    held = vars(vars(wrapper).get("wrapper", wrapper))
-    return held.get("func", held.get("gamma"))
+def is_passive(wrapper: Any) -> bool:
+    return _is_one_of(wrapper, _PASSIVE)
 
 
 class Scaling(NamedTuple):
@@ -82,7 +80,7 @@ class Scaling(NamedTuple):
     clip: float
 
 
-def bypass_normalizer(stack: Sequence[Any]) -> Scaling | None:
+def bypass_normalizer(stack: Sequence[Any], *, only_look: bool = False) -> Scaling | None:
     """Make wrappers, listed outermost first, hand raw observations on. Return what they did."""
     found = None
     for wrapper in reversed(stack):
@@ -96,6 +94,8 @@ def bypass_normalizer(stack: Sequence[Any]) -> Scaling | None:
             continue
         else:
             found = found._replace(clip=min(found.clip, _clip_of(wrapper)))
+        if only_look:
+            continue
         to_floats = functools.partial(np.asarray, dtype=np.float32)
         if isinstance(wrapper, VectorObservationWrapper):
             # The normaliser's own reset rejects `reset_mask`.

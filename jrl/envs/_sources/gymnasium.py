@@ -18,6 +18,7 @@ from jrl._common.counts import check_count
 from jrl._common.masks import MASK
 from jrl._common.moments import Moments
 from jrl.batch import Batch
+from jrl.envs._built import settings_in, settings_later, settings_of_vector
 from jrl.envs._env import Env, check_info_keys, successor
 from jrl.envs._gymnasium.ale import hides_score, is_ale, with_own_rewards
 from jrl.envs._gymnasium.group import Group
@@ -27,7 +28,6 @@ from jrl.envs._gymnasium.workers import Workers
 from jrl.envs._gymnasium.wrappers import (
     bypass_normalizer,
     has_mask_method,
-    held_by,
     refuse_envpool,
     reward_scaler,
     wrappers_of,
@@ -82,9 +82,9 @@ def from_gymnasium(
                 f"{env} is already built, with {env.num_envs} envs. To choose num_envs, workers "
                 "or the env's options, pass an id or a factory."
             )
+        settings = settings_of_vector(env)
         built = GymnasiumEnv(_engine_for(env, recording), env.num_envs, check)
-        built._hides_score = hides_score(env)
-        built._makers = [*getattr(env.unwrapped, "env_fns", ()), *map(held_by, wrappers_of(env))]
+        built._hides_score, built._settings = hides_score(env), settings
         return built.with_normalizer()
     num_envs = check_count(1 if num_envs is None else num_envs, "num_envs")
     if workers and check_count(workers, "workers") > num_envs:
@@ -110,7 +110,8 @@ def from_gymnasium(
         built._id, built._keywords, built._library = env, kwargs, "gymnasium"
     else:
         built._keywords = {**built._keywords, **make.keywords}
-        built._makers = [make]
+        copies = [*map(settings_in, engine.envs)] if isinstance(engine, Group) else []
+        built._settings = copies.copy if copies else settings_later([make])
     return built.with_normalizer()
 
 

@@ -12,7 +12,7 @@ from jrl import specs
 from jrl._common.masks import MASK, locate
 from jrl.batch import Batch
 from jrl.envs._env import Step
-from jrl.envs._transforms.base import Wrapper
+from jrl.envs._transforms.base import Wrapper, layers
 from jrl.specs import Box, Spec
 
 
@@ -20,7 +20,7 @@ class MapObservation(Wrapper):
     """Observe `function(observation)`.
 
     The function is part of the env, and no file can hold it. So a trained policy and its export
-    take the function's result, and an env for evaluation needs the same `MapObservation`.
+    take the function's result, and an env for evaluation is refused if it lacks the map.
 
     Attributes:
         function: A pure function of one copy's observation. It gets JAX arrays from a JAX env, and
@@ -76,6 +76,10 @@ class MapObservation(Wrapper):
             for i in range(self.num_envs)
         ]
         return jax.tree.map(lambda s, *x: np.array(x, s.dtype), self.observation_spec, *rows)
+
+
+def count_maps(env: Any) -> int:
+    return sum(isinstance(layer, MapObservation) for layer in layers(env))
 
 
 def _read_only(x: Any) -> np.ndarray:

@@ -23,6 +23,7 @@ from jrl.batch import Batch
 from jrl.envs._env import Env, Step, reward_spec
 from jrl.envs._transforms.base import Layer, RewardTransform, Transform, Wrapper, layers
 from jrl.envs._transforms.basic import FrameStack
+from jrl.envs._transforms.map import count_maps
 from jrl.specs import Box, Spec
 
 
@@ -300,7 +301,7 @@ def fitted_to(env: Env, policy: Any) -> Env:
 def check_policy(env: Env, policy: Any) -> None:
     """Raise if a policy would act wrongly in an env: it has other specs, or both normalise."""
     if isinstance(policy, CompletePolicy):
-        policy.check_env(env.observation_spec, env.action_spec)
+        policy.check_env(env.observation_spec, env.action_spec, count_maps(env))
     check_normalizers(env, policy)
 
 

@@ -22,7 +22,7 @@ from jrl.envs.adapters import layers
 from jrl.training import _mesh
 from jrl.training._plan import Plan
 from jrl.training._policy import final_policy
-from jrl.training._rounds import loaders
+from jrl.training._rounds import edits, loaders
 from jrl.training._rounds.host_replay import HostReplay, empty_buffer
 from jrl.training._rounds.loops import Constants, Drawn, Loop, Offline, Online
 from jrl.training._rounds.metrics import Readings, Totals, Watch, fails_on_bad_rows
@@ -37,11 +37,13 @@ _PACKED_BYTES = 1 << 16
 # A run's programs take about a thousand memory mappings, and Linux ends a process at 65,530.
 _MOST_COMPILED_RUNS = 16
 _compiled_runs: set[Hashable] = set()
+_traced_code = edits.Snapshot()
 
 
 def make_room_for(plan: Plan, also: Hashable = None) -> None:
     """Drop jrl's programs if this run needs new ones, and JAX holds those of many other runs.
 
+    They also go if the user has edited what they were traced from.
     JAX bounds its caches by thousands of entries, which is more than a process can map.
 
     Args:
@@ -51,12 +53,17 @@ def make_room_for(plan: Plan, also: Hashable = None) -> None:
     shapes = *map(np.shape, agent.leaves), len(source.data) if source.has_dataset else None
     transforms = tuple(map(type, layers(plan.env))) if plan.env else ()
     run = plan.loop, plan.jax_env, plan.mesh, agent.structure, shapes, transforms, also
-    if run not in _compiled_runs and len(_compiled_runs) >= _MOST_COMPILED_RUNS:
-        _compiled_runs.clear()
-        for function in _jitted_functions():
+    code = edits.Snapshot(plan.agent)
+    is_edited = _traced_code.is_outdated_by(code)
+    if is_edited or (run not in _compiled_runs and len(_compiled_runs) >= _MOST_COMPILED_RUNS):
+        own = [x for x in code.objects.values() if is_edited and isinstance(x, edits.JITTED)]
+        for function in _jitted_functions() + own:
             function.clear_cache()
+        _compiled_runs.clear()
+        _traced_code.clear()
         gc.collect()
     _compiled_runs.add(run)
+    _traced_code.update(code)
 
 
 def _jitted_functions() -> list[Any]:

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jrl import agents, collectors
+from jrl import agents
 from jrl._common.flat import Flat
 from jrl.batch import Batch, History, key_name
-from jrl.envs import Env
 from jrl.losses import Nets
 from jrl.networks import memories
 from jrl.specs import Box, Spec
@@ -30,7 +29,6 @@ from jrl.training._store.arrays import bits_of, is_key
 _SAMPLES = 4
 _STEP_COUNTS = (0, 10, 1_000, 100_000, 10_000_000)
 _CHECKED_BYTES, _CHUNK_BYTES = 2**28, 2**24
-_ENV_STEPS = 8
 # What tracing raises for arguments of the wrong number, structure or shape.
 _OTHER_INPUTS = (TypeError, ValueError, LookupError, AssertionError, NotImplementedError)
 # An optimiser that moves nothing, and whose state is the sum of the gradients.
@@ -152,16 +150,6 @@ def _gradients(flat_agent: Flat, flat_state: Flat, batch: Batch) -> dict[str, ja
     return {name: _magnitudes(sums).sum() for name, sums in (state.optimizer | rises).items()}
 
 
-def of_env(env: Env) -> dict[str, list[float]]:
-    """What a JAX env gives in its first steps, under random actions."""
-    with jax.set_mesh(None), jax.default_matmul_precision("highest"):
-        after = collectors.rollout(env, None, jax.random.key(0), _ENV_STEPS)["next"]
-    return {
-        name: [float(np.abs(np.asarray(x, float)).mean()) for x in jax.tree.leaves(after[name])]
-        for name in ("observation", "reward", "done")
-    }
-
-
 def of_optimizers(agent: agents.Agent, nets: Nets) -> dict[str, list[float]]:
     """The size of each role's steps on fixed gradients, early and late in a run."""
     if agent.optimizer is None and not callable(agent.learning_rate):
@@ -208,13 +196,14 @@ def differences(stored: dict[str, Any], given: dict[str, Any], name: str) -> lis
     """Name the roles that both have, and whose numbers differ by more than rounding."""
 
     def alike(a: list[float] | str, b: list[float] | str) -> bool:
-        if isinstance(a, str) or isinstance(b, str):  # A checksum.
+        if isinstance(a, str) or isinstance(b, str):  # A checksum, or an env's setting.
             return a == b
         return len(a) == len(b) and np.allclose(a, b, rtol=1e-3, atol=1e-12, equal_nan=True)
 
+    def difference(role: str) -> str:
+        if isinstance(given[role], str) and role != "step":
+            return f"in '{name}', '{role}' was {stored[role]} and is {given[role]}"
+        return f"'{name}' computes something else for '{role}'"
+
     roles = sorted(stored.keys() & given.keys())
-    return [
-        f"'{name}' computes something else for '{role}'"
-        for role in roles
-        if not alike(stored[role], given[role])
-    ]
+    return [difference(role) for role in roles if not alike(stored[role], given[role])]

@@ -163,6 +163,7 @@ def _skeleton(agent: agents.Agent, header: dict[str, Any], specs: list[Any]) -> 
                 masked=header["reads_mask"],
                 trained_on="env" if "num_envs" in header["settings"] else "data",
                 takes_raw=header.get("takes_raw", False),
+                maps=sum("MapObservation" in x for x in header["settings"].get("transforms", ())),
             )
         return policy, state.nets
 

@@ -15,12 +15,12 @@ import numpy as np
 import jrl
 from jrl import envs
 from jrl._common.device_memory import default_device
-from jrl.envs.adapters import checksum_of, origin_of
+from jrl.envs.adapters import checksum_of, origin_of, probe_wrappers, without_times
 from jrl.training._plan import Plan
 from jrl.training._reports import Evaluation
 from jrl.training._rounds.loops import Offline, OffPolicy
 from jrl.training._state import RunState
-from jrl.training._store import buffers, changed_defaults, fingerprints, format_1
+from jrl.training._store import buffers, changed_defaults, fingerprints, format_1, older_envs
 from jrl.training._store.as_json import CUSTOM, plain, spec_to_json
 
 SETTINGS_FILE = "settings.json"
@@ -136,15 +136,7 @@ def conflicts(stored: dict[str, Any], given: dict[str, Any], plan: Plan) -> list
     if plan.env is None and "n_step" in new["options"]:  # `dataset.n_step` has the one in effect.
         old["options"]["n_step"] = new["options"]["n_step"]
     old["steps"] = max(old["steps"], new["steps"])
-    if "env" not in theirs:  # A run from before envs were probed knew only those built from an id.
-        unknown = ["env_keywords"] if "env_keywords" not in old else []
-        unknown = unknown if old.get("env") else ["env", "env_keywords"]
-        old |= {name: new[name] for name in unknown if name in new}
-    was_unbounded = np.isinf(old["action_spec"].get("low", 0)).all()
-    if was_unbounded and "ClipAction" in str(new.get("env_keywords")):  # It once hid the bounds.
-        old["action_spec"] = old["action_spec"] | {
-            k: new["action_spec"][k] for k in ("low", "high")
-        }
+    old = older_envs.completed(old, theirs, given)
     found = _differences(old, new, "")
     if stored.get("evaluation") and given["evaluation"]:
         found += _differences(stored["evaluation"], given["evaluation"], "evaluation")
@@ -166,12 +158,7 @@ def conflicts(stored: dict[str, Any], given: dict[str, Any], plan: Plan) -> list
 
 
 def _probe(env: Any) -> dict[str, Any]:
-    """Keywords tell most envs apart. A JAX env without any, as from functions, is tried out."""
-    if env is None:
-        return {}
-    is_opaque = env.jittable and envs.describe(env)["env_keywords"].keys() <= {"reset_period"}
-    steps = fingerprints.of_env(env) if is_opaque else {}
-    return steps | envs.adapters.probe_wrappers(env) | checksum_of(env)
+    return {} if env is None else probe_wrappers(env) | checksum_of(env)
 
 
 def _differences(stored: Any, given: Any, name: str) -> list[str]:
@@ -184,7 +171,8 @@ def _differences(stored: Any, given: Any, name: str) -> list[str]:
         # A bound that float32 cannot hold may have been rounded the other way.
         same = np.shape(stored) == np.shape(given) and np.allclose(stored, given, 1e-6, 0)
     else:
-        old, new = json.dumps(stored), json.dumps(given)
+        pair = without_times((stored, given)) if "env_keywords" in name else (stored, given)
+        old, new = map(json.dumps, pair)
         if set(_CODE.findall(old)) != set(_CODE.findall(new)):  # Another Python, or an older run.
             old, new = _CODE.sub("", old), _CODE.sub("", new)
         same = old == new or stored == given

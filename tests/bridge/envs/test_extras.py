@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.toy_text import FrozenLakeEnv
 from tensordict import TensorDict
 from torchrl import data
 from torchrl import envs as torch_envs
@@ -14,6 +15,7 @@ from torchrl import envs as torch_envs
 import bridge
 import jrl
 from jrl import collectors, envs
+from jrl._common.acting import CompletePolicy
 from jrl.envs.adapters import checksum_of
 from tests.envs import toys
 from tests.envs.adapted import assert_gate_masks, gate_state, jax_gate, walk
@@ -300,16 +302,51 @@ def test_ppo_takes_no_illegal_action_under_torchrls_action_mask():
     assert (jrl.evaluate(run.policy, env, episodes=6) == toys.LIMIT).all()
 
 
-@pytest.mark.parametrize("name", ["NormalizeObservation", "NormalizeReward"])
-def test_a_gymnasium_wrapper_that_would_go_unseen_is_refused(name):
-    def make():
-        return torch_envs.GymWrapper(
-            getattr(gymnasium.wrappers, name)(gymnasium.make("Pendulum-v1"))
-        )
+def published():
+    """CleanRL's wrappers for continuous actions."""
+    wrappers = gymnasium.wrappers
+    env = wrappers.ClipAction(gymnasium.make("Pendulum-v1", max_episode_steps=5))
+    env = wrappers.NormalizeObservation(env)
+    space = gymnasium.spaces.Box(-1.5, 1.5, (3,))
+    env = wrappers.TransformObservation(env, lambda x: x.clip(-1.5, 1.5), space)
+    return wrappers.ClipReward(wrappers.NormalizeReward(env), -1, 1)
 
-    for env in (make(), torch_envs.SerialEnv(2, make)):
-        with pytest.raises(ValueError, match=f"Gymnasium's {name}.*from_gymnasium"):
-            bridge.from_torchrl(env)
+
+def short_pendulum():
+    return bridge.from_torchrl(torch_envs.GymEnv("Pendulum-v1", max_episode_steps=5))
+
+
+def in_vector():
+    return gymnasium.vector.SyncVectorEnv([published], autoreset_mode="Disabled")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch_envs.GymWrapper(published()),
+        lambda: torch_envs.GymWrapper(published()).append_transform(torch_envs.RewardSum()),
+        lambda: torch_envs.SerialEnv(1, lambda: torch_envs.GymWrapper(published())),
+        lambda: torch_envs.GymWrapper(in_vector()),
+    ],
+)
+def test_gymnasiums_wrappers_leave_observations_bounds_and_scores_to_jrl(make):
+    with pytest.raises(ValueError, match="both the env and the policy normalise"):
+        bridge.TorchPolicy(CompletePolicy.of(watching, takes_raw=True), make())
+    env = bridge.from_torchrl(make(), check=True)
+    twin = envs.NormalizeObservation(short_pendulum(), 1.5)
+    assert env.action_spec == twin.action_spec
+    found, wanted = (collectors.rollout(e, watching, KEY, 12) for e in (env, twin))
+    np.testing.assert_allclose(found["seen"], wanted["seen"], atol=1e-5)
+    np.testing.assert_allclose(found["next"]["raw_reward"], wanted["next"]["reward"], rtol=1e-5)
+    assert found["next"]["reward"].min() == -1 > wanted["next"]["reward"].min()
+
+
+def test_a_policy_from_beneath_gymnasiums_wrappers_scores_the_same_on_the_plain_env():
+    env = bridge.from_torchrl(torch_envs.GymWrapper(published()))
+    agent = jrl.agents.A2C(hidden=(), rollout_steps=8, learning_rate=0.1)
+    policy = jrl.train(agent, env, steps=16, progress=False).policy
+    plain = short_pendulum()
+    np.testing.assert_allclose(jrl.evaluate(policy, env), jrl.evaluate(policy, plain), rtol=1e-5)
 
 
 def test_a_policy_is_not_normalised_twice_through_to_torchrl():
@@ -329,6 +366,9 @@ def pendulum_under(transform):
     [
         lambda x: pendulum_under(torch_envs.RewardScaling(0, x)),
         lambda x: pendulum_under(torch_envs.StepCounter(x)),
+        lambda x: pendulum_under(torch_envs.RewardScaling(0, 2, standard_normal=x == 2)),
+        lambda x: pendulum_under(torch_envs.RewardSum() if x == 2 else torch_envs.InitTracker()),
+        lambda x: torch_envs.GymWrapper(FrozenLakeEnv(is_slippery=x == 2)),
         lambda x: torch_envs.GymWrapper(gymnasium.make("Pendulum-v1"), frame_skip=x),
         lambda x: torch_envs.SerialEnv(2, lambda: torch_envs.GymEnv("Pendulum-v1", g=x)),
     ],

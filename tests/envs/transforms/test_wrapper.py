@@ -1,5 +1,7 @@
 """Wrappers of the user's own, and `MapObservation`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,6 +107,18 @@ def test_a_run_does_not_resume_with_an_edited_function(tmp_path):
     assert train([0, 2]).policy(jnp.ones((5, 2))).shape == (5,)
     with pytest.raises(ValueError, match="'MapObservation"):
         train([2, 0])
+
+
+def test_a_policy_refuses_an_env_without_its_map_though_the_specs_fit(tmp_path):
+    plain = envs.from_gymnasium("CartPole-v1")
+    env = envs.MapObservation(envs.from_gymnasium("CartPole-v1"), np.negative)
+    train = functools.partial(jrl.train, jrl.agents.A2C(hidden=(), rollout_steps=4), env, steps=4)
+    for policy in (train(directory=tmp_path).policy, jrl.training.load_policy(tmp_path)):
+        assert jrl.evaluate(policy, env, episodes=1) > 0
+        with pytest.raises(ValueError, match="trained with 1 MapObservation, and the env has 0"):
+            jrl.evaluate(policy, plain)
+    with pytest.raises(ValueError, match="trained with 1 MapObservation"):
+        train(evaluation=jrl.training.Evaluation(plain), on_report=lambda row, run: 1 / 0)
 
 
 def test_what_evaluation_or_masks_would_miss_is_refused():

@@ -1,7 +1,10 @@
 """A directory belongs to one run: a call that would act otherwise is refused by name."""
 
 import functools
+import json
 import re
+import shutil
+from pathlib import Path
 
 import gymnasium
 import jax
@@ -9,13 +12,14 @@ import jax.numpy as jnp
 import optax
 import pytest
 from flax import nnx
+from gymnasium.envs.toy_text import FrozenLakeEnv
 
 import jrl
 from jrl.agents import A2C, DQN
 from jrl.specs import Box, Discrete
 from jrl.training import Evaluation, load_policy, load_settings
 from tests.agents import tiny
-from tests.training import child
+from tests.training import child, older_runs
 from tests.training.tasks import bits
 
 train = functools.partial(jrl.train, progress=False)
@@ -104,7 +108,7 @@ def test_an_env_whose_functions_compute_something_else_is_refused(tmp_path):
         return train(A2C(hidden=(), rollout_steps=2), env, steps=4, directory=tmp_path)
 
     assert bits(run(10.0).state) == bits(run(10.0).state)
-    with pytest.raises(ValueError, match="'env' computes something else for 'observation'"):
+    with pytest.raises(ValueError, match="'env' computes something else for 'step'"):
         run(1.0)
 
 
@@ -119,6 +123,43 @@ def test_an_env_from_a_factory_has_its_name_and_its_keywords(tmp_path):
         run(1.0)
 
 
+def test_an_env_of_ones_own_class_is_refused_by_the_setting_that_changed(tmp_path):
+    def run(is_slippery):
+        env = jrl.envs.from_gymnasium(lambda: FrozenLakeEnv(is_slippery=is_slippery))
+        return train(A2C(hidden=(), rollout_steps=2), env, steps=2, directory=tmp_path)
+
+    assert bits(run(True).policy) == bits(run(True).policy)
+    with pytest.raises(ValueError, match=r"in 'env', 'FrozenLakeEnv\.P' was"):
+        run(False)
+
+
+def test_a_factory_that_names_its_videos_by_the_time_of_day_resumes(tmp_path):
+    def make(name):
+        env = gymnasium.make("CartPole-v1")
+        env.folder = f"videos/{name}"
+        return env
+
+    for steps, name in ((2, "ppo__1__1700000000"), (4, "ppo__1__1700000060")):
+        env = jrl.envs.from_gymnasium(make, name=name)
+        run = train(A2C(hidden=(), rollout_steps=2), env, steps=steps, directory=tmp_path)
+    assert run.metrics["step"].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [("clipped", older_runs.with_clipped_actions), ("torchrl", older_runs.through_torchrl)],
+)
+def test_an_older_run_whose_wrapper_hid_the_bounds_resumes(tmp_path, name, call):
+    sample = Path(older_runs.__file__).parent / "layouts_v2" / name
+    directory, seen = shutil.copytree(sample, tmp_path / "run"), jnp.array([[1, 0, 0], [0, 0, 1e6]])
+    wanted = load_policy(sample)(seen)
+    assert abs(wanted[0]) < 2 < abs(wanted[1])
+    assert call(directory, 32).policy(seen) == pytest.approx(wanted.clip(-2, 2))
+    for steps in (36, 40):
+        assert call(directory, steps).metrics["step"][-1] == steps
+    assert load_policy(directory)(seen)[1] == wanted[1].clip(-2, 2)
+
+
 def test_a_wrapper_with_another_lambda_is_refused_unless_the_run_knows_only_its_name(tmp_path):
     def run(scale):
         wrap, make = gymnasium.wrappers.TransformReward, gymnasium.make
@@ -129,7 +170,9 @@ def test_a_wrapper_with_another_lambda_is_refused_unless_the_run_knows_only_its_
     with pytest.raises(ValueError, match=r"'env_keywords\.wrappers' was"):
         run(10.0)
     file = tmp_path / "settings.json"
-    file.write_text(re.sub(r" \(Python .*?\)", "", file.read_text()))
+    older = json.loads(re.sub(r" \(Python .*?\)", "", file.read_text()))
+    del older["fingerprints"]["env"]
+    file.write_text(json.dumps(older))
     assert bits(run(0.1).policy) == bits(first.policy)
 
 
