@@ -13,7 +13,7 @@ from jrl.envs import Env
 from jrl.specs import Spec
 from jrl.training._plan import PRIOR_FRACTION, make_plan
 from jrl.training._policy import final_policy
-from jrl.training._rounds import driver
+from jrl.training._rounds import caches, driver, programs
 from jrl.training._rounds.driver import COUNTER_LIMIT
 from jrl.training._rounds.loops import Constants, Loop
 from jrl.training._rounds.metrics import Totals
@@ -59,7 +59,7 @@ def fit(
         )
     reports = min(check_count(reports, "reports"), plan.rounds)
     if not isinstance(key, jax.core.Tracer):
-        driver.make_room_for(plan, ("fit", reports))
+        caches.make_room_for(plan, ("fit", reports))
     ends = np.arange(1, reports + 1) * plan.rounds // reports
     given = Flat.of(plan.agent), key, plan.constants(), loader, ends.astype(np.int32)
     flat, metrics = _whole_run(plan.loop, plan.env, *given)
@@ -79,16 +79,16 @@ def _whole_run(
     ends: jax.Array,
 ) -> tuple[Flat, dict[str, jax.Array]]:
     """The final state, and the metrics up to each of the rounds `ends`."""
-    flat = Flat.of(driver.first_state(loop, env, agent.tree, key))
-    empty = Totals.of(*driver.whole_round.eval_shape(loop, constants, flat, loader)[1])
+    flat = Flat.of(programs.first_state(loop, env, agent.tree, key))
+    empty = Totals.of(*programs.whole_round.eval_shape(loop, constants, flat, loader)[1])
 
     def until(flat: Flat, end: Any) -> tuple[Flat, dict[str, jax.Array]]:
         totals = empty
         if loop.idle_rounds and loop.idle != loop:
             count = jnp.minimum(end, min(loop.idle_rounds, COUNTER_LIMIT)) - flat.tree.rounds
-            flat, totals = driver.rounds(loop.idle, constants, flat, totals, loader, count)
+            flat, totals = programs.rounds(loop.idle, constants, flat, totals, loader, count)
         count = end - flat.tree.rounds
-        flat, totals = driver.rounds(loop, constants, flat, totals, loader, count)
+        flat, totals = programs.rounds(loop, constants, flat, totals, loader, count)
         return flat, totals.means()
 
     return jax.lax.scan(until, flat, ends)

@@ -108,6 +108,10 @@ class Plan:
             return "collector", "buffer"
         return ("collector",) if self.on_host_env else ()
 
+    @functools.cached_property
+    def on_cpu(self) -> bool:
+        return _is_cpu(self.mesh)
+
     @property
     def on_host_env(self) -> bool:
         return self.env is not None and not self.env.jittable
@@ -184,7 +188,7 @@ def make_plan(
         warmup_rounds=math.ceil(max(settings.warmup_steps - (inherited_rows or 0), 0) / size),
         random_warmup=inherited_rows is None,
         prior_rows=prior_rows,
-        fixed_length=_first_device(mesh).platform != "cpu",
+        fixed_length=not _is_cpu(mesh),
     )
     if loop.idle_rounds >= rounds:
         warnings.warn(
@@ -227,8 +231,8 @@ def place_replay(plan: Plan, replay: Replay, directory: Path | None, before: Rep
     return dataclasses.replace(plan, loop=loop, replay=replay, directory=directory)
 
 
-def _first_device(mesh: Mesh | None) -> Any:
-    return default_device() if mesh is None else mesh.devices.flat[0]
+def _is_cpu(mesh: Mesh | None) -> bool:
+    return (default_device() if mesh is None else mesh.devices.flat[0]).platform == "cpu"
 
 
 def _what_it_learns_from(agent: Agent, given: Any) -> str:

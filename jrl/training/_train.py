@@ -34,7 +34,8 @@ from jrl.training._reports import (
     measure,
     metric_names,
 )
-from jrl.training._rounds.driver import Driver, begin, make_room_for
+from jrl.training._rounds.caches import make_room_for
+from jrl.training._rounds.driver import Driver, begin
 from jrl.training._rounds.metrics import Totals
 from jrl.training._signals import Signals
 from jrl.training._state import Run, RunState
@@ -164,8 +165,9 @@ def train(
             checkpoint_seconds=checkpoint_seconds,
             kept=tuple(sorted(kept)),
         )
-        make_room_for(plan, evaluation.env if evaluation and evaluation.env.jittable else None)
-        state = begin(plan, seed)
+        also = evaluation.env if evaluation and evaluation.env.jittable else None
+        is_new = make_room_for(plan, also)
+        state = begin(plan, seed, compile_rounds=is_new and not stored)  # That may be finished.
         if path is not None:
             record = settings.describe(plan, state, steps, seed, prior_data, evaluation)
             record = settings.with_origin(record, origin, kept, earlier and earlier.digest())

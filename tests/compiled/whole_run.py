@@ -11,7 +11,7 @@ from jrl._common.seeds import seed_words
 from jrl.batch import DATA_AXIS
 from jrl.training import _mesh
 from jrl.training._plan import make_plan
-from jrl.training._rounds import driver, loaders, loops
+from jrl.training._rounds import driver, loaders, loops, programs
 from jrl.training._rounds.metrics import Totals
 
 
@@ -40,12 +40,14 @@ def lower(agent, source, *, steps, devices):
         split = jax.NamedSharding(mesh, jax.P(DATA_AXIS))
         loader = jax.tree.map(lambda x: x.update(sharding=split) if x.ndim else x, loader)
     with _mesh.data_parallel(plan.mesh):
-        start = driver.seeded_state.lower(loop, plan.jax_env, agent, seed)
+        start = programs.seeded_state.lower(loop, plan.jax_env, agent, seed)
         state = shapes(start.out_info)
         if plan.mesh is not None:
             placed = start.compile().output_shardings
             state = jax.tree.map(lambda x, sharding: x.update(sharding=sharding), state, placed)
         state = Flat.of(state)
-        _, readings = driver.whole_round.eval_shape(loop, constants, state, loader)
+        _, readings = programs.whole_round.eval_shape(loop, constants, state, loader)
         totals = shapes(Totals.of(*readings))
-        return driver.rounds_in_place.lower(loop, constants, state, totals, loader, count)
+        return programs.ROUNDS[devices[0].platform == "cpu"].lower(
+            loop, constants, state, totals, loader, count
+        )

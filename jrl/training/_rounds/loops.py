@@ -17,23 +17,23 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from jrl import collectors, estimators, specs
-from jrl._common.acting import Wrapper
 from jrl._common.flat import Flat
 from jrl._common.span import Span
 from jrl.agents import AgentState
-from jrl.batch import Batch, key_name, shard_batch
+from jrl.batch import Batch, shard_batch
 from jrl.envs import Scaler
 from jrl.envs.adapters import RunningReturn, mask_in
 from jrl.networks import memories
 from jrl.replay import Buffer, HostBuffer, Prioritized, ShardedBuffer, Slices
-from jrl.specs import Box, Discrete
+from jrl.specs import Box
 from jrl.training._mesh import replicate
 from jrl.training._rounds import loaders, metrics
 from jrl.training._rounds.metrics import Readings
+from jrl.training._rounds.mixing import mix
+from jrl.training._rounds.warm_up import WarmingUp
 from jrl.training._state import RunState
 
 
@@ -305,7 +305,7 @@ class OffPolicy(Online):
         if not (self.random_warmup and self.warmup_rounds):
             return policy
         active = constants.rounds(state) < self.warmup_rounds
-        return _WarmingUp(policy, active, Flat.of(self.specs.tree[1]))
+        return WarmingUp(policy, active, Flat.of(self.specs.tree[1]))
 
     def sample(self, constants: Constants, state: RunState, key: jax.Array) -> tuple[Any, Batch]:
         """The buffer after a draw, and a batch whose first rows are from there."""
@@ -317,7 +317,7 @@ class OffPolicy(Online):
             return buffer, batch
         key = jax.random.fold_in(key, 2**31)
         drawn = loaders.draw(constants.prior_data, key, self.prior_rows, span)
-        return buffer, _mix(batch, self.samples_from(drawn, span, agent))
+        return buffer, mix(batch, self.samples_from(drawn, span, agent))
 
     def _improve(
         self, constants: Constants, state: RunState, rollout: Batch, scaler: Scaler
@@ -428,76 +428,3 @@ def naming_missing_rewards(agent: Any, owner: str) -> Iterator[None]:
             f"{type(agent).__name__} learns from rewards, and {owner} has none. Name their column "
             "in load(columns=), relabel with 'goals', or clone with jrl.agents.BC or FlowBC."
         ) from error
-
-
-def with_keys_of(rows: Batch, example: Batch, batch_shape: tuple[int, ...], owner: str) -> Batch:
-    """Give `rows` the keys of one transition, `example`.
-
-    Where they lack an extra, all actions are legal, no step is padding, weights are 1, the carry
-    is zero, and other floats are NaN.
-    """
-    given = {key_name(path): x for path, x in jax.tree.leaves_with_path(rows)}
-
-    def find(path: jax.tree_util.KeyPath, leaf: Any) -> jax.Array:
-        name, shape = key_name(path), (*batch_shape, *leaf.shape)
-        if name in given and given[name].shape == shape:
-            return given[name].astype(leaf.dtype)
-        first = name.removeprefix("next.").partition(".")[0]
-        if name in given or first in ("observation", "action", "reward", "done", "terminated"):
-            found = f"shape {given[name].shape[len(batch_shape) :]}" if name in given else "nothing"
-            raise ValueError(f"{owner} has {found} for '{name}', where the env has {leaf.shape}")
-        unknown = np.nan if jnp.issubdtype(leaf.dtype, jnp.floating) and first != "carry" else 0
-        neutral = first in ("action_mask", "mask", "priority_weight")
-        return jnp.full(shape, 1 if neutral else unknown, leaf.dtype)
-
-    return jax.tree.map_with_path(find, example)
-
-
-def _mix(replayed: Batch, prior: Batch) -> Batch:
-    """One batch of both, the replayed rows first. The prior rows have the index -1."""
-    count = len(prior["next"]["reward"])
-    prior = prior | {"index": jnp.full((count, *replayed["index"].shape[1:]), -1)}
-    if "reward_to_go" in prior:  # Cal-QL's floor, of which a replayed row has none.
-        replayed = {"reward_to_go": jnp.full_like(replayed["next"]["reward"], -jnp.inf)} | replayed
-    example = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), replayed)
-    prior = with_keys_of(prior, example, (count,), "'prior_data'")
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts), replayed, prior)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _WarmingUp(Wrapper):
-    """A policy that takes random legal actions while `active`. It records the same extras."""
-
-    policy: collectors.Policy
-    active: jax.Array
-    action_spec: Flat
-
-    def __call__(
-        self, observation: Any, key: jax.Array, action_mask: Any = None, carry: Any = None
-    ) -> Batch:
-        spec, count = self.action_spec.tree, len(jax.tree.leaves(observation)[0])
-        output = collectors.act(self.policy, observation, key, action_mask, carry)
-        random = {"action": specs.sample(spec, key, (count,), mask=action_mask)}
-        if "action_log_prob" in output:
-            random["action_log_prob"] = _uniform_log_prob(spec, action_mask, count).reshape(
-                output["action_log_prob"].shape
-            )
-
-        def choose(drawn: jax.Array, chosen: jax.Array) -> jax.Array:
-            return jnp.where(self.active, drawn, chosen.astype(drawn.dtype))
-
-        return output | jax.tree.map(choose, random, {name: output[name] for name in random})
-
-
-def _uniform_log_prob(spec: specs.Spec, mask: Any, count: int) -> jax.Array:
-    """NaN for an unbounded action, which is not drawn uniformly."""
-
-    def of_part(leaf: Box | Discrete, legal: Any) -> Any:
-        if legal is not None:
-            return -jnp.log(legal.sum(-1)).reshape(count, -1).sum(-1)
-        volume = np.log(leaf.high.astype(float) - leaf.low + (leaf.dtype.kind != "f")).sum()
-        return -float(volume) if np.isfinite(volume) else np.nan
-
-    masks = jax.tree.map(lambda leaf: None, spec) if mask is None else mask
-    return sum(jax.tree.leaves(jax.tree.map(of_part, spec, masks)), jnp.zeros(count))

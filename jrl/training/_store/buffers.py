@@ -13,7 +13,8 @@ from jrl.batch import Batch
 from jrl.replay import FrameStack, HostBuffer, Prioritized, Slices, Uniform, WithoutReplacement
 from jrl.specs import Box
 from jrl.training._plan import Plan
-from jrl.training._rounds.loops import OffPolicy, create_buffer, with_keys_of
+from jrl.training._rounds.loops import OffPolicy, create_buffer
+from jrl.training._rounds.mixing import with_keys_of
 from jrl.training._store import arrays
 from jrl.training._store.as_json import plain, spec_from_json, spec_to_json
 from jrl.training._store.checkpoint import Checkpoint

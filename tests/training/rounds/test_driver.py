@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 import jrl
 from jrl.agents import DQN
 from jrl.training import STOP
-from jrl.training._rounds import driver
+from jrl.training._rounds import caches, driver
 from tests.agents import tiny
 from tests.training import child, tasks
 from tests.training.tasks import bits, stop_at
@@ -68,7 +68,7 @@ def test_runs_of_other_lengths_on_new_and_equal_host_envs_compile_nothing_and_ke
 
 
 def test_runs_of_ever_new_shapes_keep_a_bounded_number_of_programs_and_the_users_own(monkeypatch):
-    monkeypatch.setattr(driver, "_MOST_COMPILED_RUNS", 1)
+    monkeypatch.setattr(caches, "_MOST_COMPILED_RUNS", 1)
     counts, traces = [], []
     own = jax.jit(lambda x: traces.append(x) or x + 1)
     for width in (1, 2, 3, 3):
@@ -79,3 +79,17 @@ def test_runs_of_ever_new_shapes_keep_a_bounded_number_of_programs_and_the_users
         counts.append(len(jax.extend.backend.get_backend().live_executables()))
     assert counts[1] == counts[2] == counts[3]
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("kind", [jrl.agents.A2C, jrl.agents.DQN])
+def test_the_rounds_that_are_compiled_beside_the_first_state_are_those_that_run(kind, request):
+    compiled = []
+
+    def listen(event, seconds, fun_name="", **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    request.addfinalizer(lambda: jax.monitoring.unregister_event_duration_listener(listen))
+    jrl.train(kind(hidden=(7,)), tiny.make(True), steps=1024, progress=False)
+    assert compiled.count("jit(seeded_state)") == compiled.count("jit(rounds)") == 1

@@ -1,5 +1,4 @@
 import functools
-import types
 
 import jax
 import numpy as np
@@ -52,7 +51,7 @@ def assert_same(first, second, **tolerance):
 def test_an_accelerators_separate_warm_up_gives_the_same_run(monkeypatch):
     agent, env = DQN(hidden=(8,), warmup_steps=100, batch_size=8), tiny.make(True)
     together = train(agent, env, steps=192, report_every=64)
-    monkeypatch.setattr(_plan, "_first_device", lambda mesh: types.SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(_plan, "_is_cpu", lambda mesh: False)
     for run in (
         train(agent, env, steps=192, report_every=64),
         fit(agent, env, jax.random.key(0), steps=192, reports=3),
@@ -87,7 +86,7 @@ def test_updates_wait_for_a_whole_slice(monkeypatch):
     assert np.isfinite(run.metrics["loss"]).tolist() == [False] * 7 + [True] * 5
     with pytest.raises(ValueError, match=r"no episode was long enough for Slices\(length=8\)"):
         train(agent, tiny.make(True), steps=80)
-    monkeypatch.setattr(_plan, "_first_device", lambda mesh: types.SimpleNamespace(platform="gpu"))
+    monkeypatch.setattr(_plan, "_is_cpu", lambda mesh: False)
     fixed = train(agent, tasks.sensor(1.0, at=0), steps=24, report_every=2)
     assert_same(fixed.state.agent, run.state.agent, atol=1e-6)
     assert_allclose(fixed.metrics["loss"], run.metrics["loss"], rtol=1e-5)
