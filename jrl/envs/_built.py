@@ -1,10 +1,11 @@
 """The settings of a simulator on the host, read from the objects that it is built of.
 
 Their attributes are settings, but for state, which their code writes during an episode or takes
-from a clock or from chance.
+from a clock, and for the names of folders.
 """
 
 import contextlib
+import datetime
 import dis
 import enum
 import functools
@@ -27,15 +28,14 @@ from jrl.envs._describe import stable
 from jrl.envs._gymnasium.wrappers import is_passive
 
 _SCALARS = (bool, int, float, str, enum.Enum, np.generic, os.PathLike, type(None))
-_CONTAINERS = (tuple, list, dict, np.ndarray)
+_CONTAINERS = (tuple, list, dict, set, frozenset, np.ndarray, datetime.date)
 _FUNCTIONS = (types.FunctionType, functools.partial)
 # jrl seeds an env itself, and how it is drawn or where it runs changes nothing that a policy meets.
 _IRRELEVANT = re.compile(
     r"[._](seed|render_mode|metadata|device|port|training|verbose)(\.|$)|\._(ezpickle|constructor)_"
 )
 _PLAYS = re.compile(r"_?(reset|step|render|close|seed|call)$")
-_VARIES = {"monotonic", "now", "perf_counter", "time", "time_ns", "empty", "getpid", "mkdtemp"}
-_VARIES |= {"default_rng", "np_random", "rand", "randint", "randn", "random", "rng", "uuid4"}
+_VARIES = {"monotonic", "now", "perf_counter", "time", "time_ns", "empty", "getpid", "today"}
 _MOST_ITEMS, _DEEPEST = 4096, 3
 _WRITES = {"STORE_SUBSCR", "STORE_SLICE", "add", "append", "clear", "extend", "fill", "insert"}
 _WRITES |= {"pop", "remove", "setdefault", "shuffle", "update"}
@@ -65,7 +65,7 @@ def settings_in(*parts: Any) -> dict[str, Any]:
         if type(part).__module__.startswith("gymnasium.") and "_saved_kwargs" in vars(part):
             found |= {f"{name}.{k}": _plain(x) for k, x in vars(part)["_saved_kwargs"].items()}
             continue
-        for key, value in vars(part).items():
+        for key, value in (_constants(part.__class__) | vars(part)).items():
             is_state = key in uses.state or (key.startswith("_") and key not in uses.constant)
             is_state |= key in uses.written_into and not isinstance(value, _SCALARS)
             if not (is_state or _is_env(value)):
@@ -74,16 +74,20 @@ def settings_in(*parts: Any) -> dict[str, Any]:
     return found | ({"classes": classes} if classes else {})
 
 
-def settings_later(
+def settings_anew(
     makers: Iterable[Callable[[], Any]], read: Callable[[Any], Any] = lambda x: [settings_in(x)]
-) -> Callable[[], list[dict[str, Any]]]:
-    """For envs in other processes. A twin of each is built, once a run's directory asks for it."""
-
-    def of_twin(make: Callable[[], Any]) -> list[dict[str, Any]]:
+) -> list[dict[str, Any]]:
+    """Those of a twin from each maker."""
+    found = []
+    for make in makers:
         with contextlib.closing(make()) as twin:
-            return read(twin)
+            found += read(twin)
+    return found
 
-    return functools.cache(lambda: [x for make in makers for x in of_twin(make)])
+
+def settings_later(*given: Any) -> Callable[[], list[dict[str, Any]]]:
+    """`settings_anew` for envs in other processes, once a run's directory asks for them."""
+    return functools.cache(functools.partial(settings_anew, *given))
 
 
 def settings_of_vector(env: Any) -> Callable[[], list[dict[str, Any]]]:
@@ -94,13 +98,19 @@ def settings_of_vector(env: Any) -> Callable[[], list[dict[str, Any]]]:
     return lambda: found + later()
 
 
+def _constants(kind: type) -> dict[str, Any]:
+    """The plain values that a class defines, or inherits."""
+    members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+    return {name: x for name, x in members.items() if isinstance(x, _SCALARS + _CONTAINERS)}
+
+
 def _entries(name: str, value: Any, uses: _Uses) -> dict[str, Any]:
     """Of a script's options only those count that the code names, so that the others may change."""
     if isinstance(value, EnvSpec):
         return {f"{name}.{key}": _plain(x) for key, x in value.kwargs.items()}
     if isinstance(value, Mapping) and (named := uses.named.intersection(value.keys())):
         return {f"{name}.{key}": _plain(value[key]) for key in named}
-    if isinstance(value, _SCALARS + _CONTAINERS + _FUNCTIONS):
+    if isinstance(value, _SCALARS + _CONTAINERS + _FUNCTIONS) or _is_table(value):
         return {name: _plain(value)}
     own = getattr(value, "__dict__", {})
     keys = uses.named.intersection(own) - uses.assigned - uses.state
@@ -109,16 +119,25 @@ def _entries(name: str, value: Any, uses: _Uses) -> dict[str, Any]:
 
 
 def _plain(value: Any, depth: int = _DEEPEST) -> Any:
-    """Of a large table an even spread, and of a path what another machine would have too."""
-    if isinstance(value, str | os.PathLike) and Path(value).is_absolute():
-        return Path(value).name
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+    """Of a large table an even spread. Of a path only a file's name: a folder is for its output."""
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and os.sep in value):
+        # `Path.is_file` raises for a long text.
+        return Path(value).name if os.path.isfile(value) else "a path"  # noqa: PTH113
+    if _is_table(value):
+        value = np.asarray(value)
+    if isinstance(value, np.ndarray):
         return [*value.shape, stable(value.flat[:: value.size // _MOST_ITEMS + 1])]
+    if isinstance(value, set | frozenset | datetime.date):
+        return str(value) if isinstance(value, datetime.date) else stable(value)
     if isinstance(value, tuple | list | dict) and depth:
         items = [*value.items()] if isinstance(value, dict) else value
         deeper = depth if isinstance(value, tuple) else depth - 1  # A tuple cannot hold itself.
         return [_plain(x, deeper) for x in items[:: len(items) // _MOST_ITEMS + 1]]
     return stable(value) if isinstance(value, _SCALARS + _FUNCTIONS) else type(value).__name__
+
+
+def _is_table(value: Any) -> bool:
+    return type(value).__name__ in ("DataFrame", "Series") and hasattr(value, "__array__")
 
 
 def _is_env(value: Any) -> bool:

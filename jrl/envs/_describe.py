@@ -20,6 +20,7 @@ from jrl.envs._jax import JaxEnv
 from jrl.envs._transforms.base import Transform, Wrapper, layers
 
 _LISTED_NUMBERS, _LISTED_CHARACTERS = 64, 200
+_MOST_TWINS = 10  # So many tosses of a coin all agree once in 512 times.
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 # A date with its time, or the seconds since 1970, as the name of a run or its folder has them.
 _TIME = re.compile(r"(?<![\d.])(20\d\d([-_.T]?\d\d){4,5}|[12]\d{9})(\.\d+)?(?!\d)")
@@ -98,12 +99,30 @@ def _checksum(parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def checksum_of(env: Env) -> dict[str, str]:
-    """What tells envs apart beyond `describe`: a JAX env's operations, or a host env's settings."""
+def checksum_of(env: Env, earlier: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """What tells envs apart beyond `describe`: a JAX env's operations, or a host env's settings.
+
+    Args:
+        earlier: A stored one. Settings that differ from it are left out if chance sets them, which
+            shows in twins of the env. Those are built only then.
+    """
     *_, innermost = layers(env)
     if isinstance(innermost, JaxEnv) and innermost._keywords.keys() <= {"reset_period"}:
         return {"step": _checksum(_numbers_in(innermost._computation, (int, float, bytes)))}
-    copies = innermost._settings() if isinstance(innermost, Adapter) else []
+    if not isinstance(innermost, Adapter):
+        return {}
+    found, first = _as_texts(innermost._settings()), None
+    changed = {name for name, x in (earlier or {}).items() if found.get(name, x) != x}
+    for _ in range(_MOST_TWINS):
+        if not changed & found.keys():
+            break
+        twin = _as_texts(innermost._settings_of_twin())
+        first = first or twin
+        found = {name: x for name, x in found.items() if twin.get(name) == first.get(name)}
+    return found
+
+
+def _as_texts(copies: list[dict[str, Any]]) -> dict[str, str]:
     found = {}
     for name in sorted({name for copy in copies for name in copy}):
         texts = [repr(without_times(copy[name])) for copy in copies if name in copy]
@@ -142,14 +161,14 @@ def origin_of(env: Env) -> dict[str, Any]:
     *_, innermost = layers(env)
     if not isinstance(innermost, Adapter):
         return {"library": None, "objects": []}
-    objects = [name for name, value in innermost._keywords.items() if not _is_literal(value)]
+    objects = [name for name, value in innermost._keywords.items() if not is_literal(value)]
     return {"library": innermost._library, "objects": objects}
 
 
-def _is_literal(value: Any) -> bool:
+def is_literal(value: Any) -> bool:
     if type(value) is dict:
-        return all(type(key) is str and _is_literal(part) for key, part in value.items())
+        return all(type(key) is str and is_literal(part) for key, part in value.items())
     if type(value) in (tuple, list):
-        return all(map(_is_literal, value))
+        return all(map(is_literal, value))
     is_plain = isinstance(value, int | float | str | np.number | os.PathLike | None)
     return is_plain and not isinstance(value, enum.Enum)

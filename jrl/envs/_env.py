@@ -106,6 +106,7 @@ class Adapter(Env):
     _library: str | None = None  # Only if that library built it from the id.
     _keywords: Mapping[str, Any] = MappingProxyType({})
     _settings: Callable[[], list[dict[str, Any]]] = list  # Each copy's, where no id tells them.
+    _settings_of_twin: Callable[[], list[dict[str, Any]]] = list  # Those of one built anew.
     _hides_score = False
 
 

@@ -169,7 +169,7 @@ def train(
         is_new = make_room_for(plan, also)
         state = begin(plan, seed, compile_rounds=is_new and not stored)  # That may be finished.
         if path is not None:
-            record = settings.describe(plan, state, steps, seed, prior_data, evaluation)
+            record = settings.describe(plan, state, steps, seed, prior_data, evaluation, stored)
             record = settings.with_origin(record, origin, kept, earlier and earlier.digest())
             trainer.directory = stack.enter_context(Directory(path, record, plan, tensorboard))
         trainer.begin(state, earlier)

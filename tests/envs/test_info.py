@@ -7,6 +7,7 @@ import pathlib
 import random
 import re
 import time
+import uuid
 from argparse import Namespace
 
 import gymnasium
@@ -197,6 +198,15 @@ class Logged(gymnasium.Wrapper):
         return result
 
 
+def holding(**attributes):
+    env = Maze({})
+    vars(env).update(attributes)
+    return env
+
+
+gymnasium.register("Holding-v0", lambda options: holding(x=options.x), disable_env_checker=True)
+
+
 def now():
     return datetime.datetime.now().strftime("%Y-%m-%d_%H-%M-%S.%f")
 
@@ -219,15 +229,24 @@ def paying_late(reward):
             lambda: Logged(Maze({"reward": "dense" * x, "steps": now()}))
         ),
         lambda x: envs.from_gymnasium(lambda: (Logged, gymnasium.Wrapper)[x - 1](toys.Counter())),
+        lambda x: envs.from_gymnasium(lambda: holding(walls={(0, 1), (x, x)})),
+        lambda x: envs.from_gymnasium(lambda: holding(start=datetime.date(2020, x, 1))),
+        lambda x: envs.from_gymnasium(lambda: holding(maze=np.random.default_rng(x).random(4))),
+        lambda x: envs.from_gymnasium(lambda: type("Own", (Maze,), {"COST": x})({})),
+        lambda x: envs.from_gymnasium(lambda: holding(x=x, side=random.randrange(99)), 3),
+        lambda x: envs.from_gymnasium(holding, x=x, logs=f"runs/{uuid.uuid4()}"),
+        lambda x: envs.from_gymnasium("Holding-v0", options=Namespace(x=x)),
         paying_late,
     ],
 )
 def test_a_checksum_notices_the_settings_that_no_keyword_shows(make):
-    def checksum(x):
+    def checksum(x, earlier=None):
         with make(x) as env:
-            return checksum_of(env)
+            return checksum_of(env, earlier)
 
-    assert checksum(1) == checksum(1) != checksum(2)
+    first = checksum(1)
+    assert checksum(1, first).items() <= first.items()
+    assert not checksum(2, first).items() <= first.items()
 
 
 def test_a_checksum_leaves_out_state_and_what_only_records():
@@ -239,4 +258,7 @@ def test_a_checksum_leaves_out_state_and_what_only_records():
     used.reset()
     used.step(used.action_space.sample())
     fresh = built(lambda env: env)
-    assert checksum_of(envs.from_gymnasium(used)) == checksum_of(envs.from_gymnasium(fresh))
+    first = checksum_of(envs.from_gymnasium(used))
+    second = checksum_of(envs.from_gymnasium(fresh), first)
+    assert first.pop("Maze.goal")
+    assert first == second

@@ -18,7 +18,8 @@ from jrl._common.counts import check_count
 from jrl._common.masks import MASK
 from jrl._common.moments import Moments
 from jrl.batch import Batch
-from jrl.envs._built import settings_in, settings_later, settings_of_vector
+from jrl.envs._built import settings_anew, settings_in, settings_later, settings_of_vector
+from jrl.envs._describe import is_literal
 from jrl.envs._env import Env, check_info_keys, successor
 from jrl.envs._gymnasium.ale import hides_score, is_ale, with_own_rewards
 from jrl.envs._gymnasium.group import Group
@@ -85,6 +86,8 @@ def from_gymnasium(
         settings = settings_of_vector(env)
         built = GymnasiumEnv(_engine_for(env, recording), env.num_envs, check)
         built._hides_score, built._settings = hides_score(env), settings
+        makers = [*getattr(env.unwrapped, "env_fns", ())][:1]
+        built._settings_of_twin = functools.partial(settings_anew, makers)
         return built.with_normalizer()
     num_envs = check_count(1 if num_envs is None else num_envs, "num_envs")
     if workers and check_count(workers, "workers") > num_envs:
@@ -110,6 +113,8 @@ def from_gymnasium(
         built._id, built._keywords, built._library = env, kwargs, "gymnasium"
     else:
         built._keywords = {**built._keywords, **make.keywords}
+    if not (isinstance(env, str) and is_literal(kwargs)):
+        built._settings_of_twin = functools.partial(settings_anew, [make])
         copies = [*map(settings_in, engine.envs)] if isinstance(engine, Group) else []
         built._settings = copies.copy if copies else settings_later([make])
     return built.with_normalizer()

@@ -33,7 +33,7 @@ class NormalizedInside(HostEnv):
         self.extras_spec, self.info_keys = env.extras_spec, env.info_keys
         self.num_envs, self.check = env.num_envs, False
         self._id, self._keywords = env.env._id, {**env.env._keywords, "normalized_inside": True}
-        self._settings = env.env._settings
+        self._settings, self._settings_of_twin = env.env._settings, env.env._settings_of_twin
 
     def _reset(self, seed: int) -> tuple[Any, Any]:
         observation, mask = self._host._reset(seed)

@@ -164,7 +164,8 @@ class Directory(contextlib.ExitStack):
         if changed := settings.conflicts(stored, record, self._plan):
             raise ValueError(
                 f"{self._path} holds a run with other settings: {'; '.join(changed)}. "
-                "Use the same ones, or another directory. Only 'steps' may change, and only grow."
+                "Use the same ones: only 'steps' may change, and only grow. Or use another "
+                "directory, with start= this one to keep what it has learned."
             )
         return stored
 

@@ -65,8 +65,10 @@ def describe(
     seed: int,
     prior_data: Any,
     evaluation: Evaluation | None,
+    stored: dict[str, Any] | None,
 ) -> dict[str, Any]:
     """The record of a call. A field that must stay equal for a run to go on is added here."""
+    earlier = stored["fingerprints"] if stored else {}
     agent, source, loop = plan.agent, plan.source, plan.loop
     options = {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)}
     options |= {name: CUSTOM for name in ("networks", "optimizer") if options[name] is not None}
@@ -85,8 +87,8 @@ def describe(
         "networks": fingerprints.of_networks(state.agent.nets, *loop.specs.tree),
         "optimizer": fingerprints.of_optimizers(agent, state.agent.nets),
         "loss": {} if is_built_in else fingerprints.of_loss(plan, state),
-        "env": _probe(source.env),
-        "evaluation.env": _probe(evaluation and evaluation.env),
+        "env": _probe(source.env, earlier.get("env")),
+        "evaluation.env": _probe(evaluation and evaluation.env, earlier.get("evaluation.env")),
     }
     if source.env is not None:
         settings |= plain(envs.describe(source.env))
@@ -157,8 +159,8 @@ def conflicts(stored: dict[str, Any], given: dict[str, Any], plan: Plan) -> list
     return found + [f"'{name}' holds other rows" for name in names if theirs[name] != ours[name]]
 
 
-def _probe(env: Any) -> dict[str, Any]:
-    return {} if env is None else probe_wrappers(env) | checksum_of(env)
+def _probe(env: Any, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    return {} if env is None else probe_wrappers(env) | checksum_of(env, earlier)
 
 
 def _differences(stored: Any, given: Any, name: str) -> list[str]:

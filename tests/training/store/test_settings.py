@@ -133,6 +133,13 @@ def test_an_env_of_ones_own_class_is_refused_by_the_setting_that_changed(tmp_pat
         run(False)
 
 
+def test_a_factory_that_draws_its_map_by_chance_resumes(tmp_path):
+    for steps in (2, 4):
+        env = jrl.envs.from_gymnasium(lambda: FrozenLakeEnv(map_name=None))
+        run = train(A2C(hidden=(), rollout_steps=2), env, steps=steps, directory=tmp_path)
+    assert run.metrics["step"].tolist() == [2, 4]
+
+
 def test_a_factory_that_names_its_videos_by_the_time_of_day_resumes(tmp_path):
     def make(name):
         env = gymnasium.make("CartPole-v1")
