@@ -1,6 +1,7 @@
 """What a run compiles: its first state, and its rounds, many in one call or one at a time."""
 
 import functools
+import os
 from typing import Any
 
 import jax
@@ -18,8 +19,12 @@ from jrl.training._rounds.metrics import Readings, Totals
 from jrl.training._state import RunState
 
 # With AVX-512, XLA's default of 256 bits makes a small PPO round a tenth slower. Its default level
-# of 3 takes a fifth longer to compile, and runs no faster.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}
+# of 3 takes a fifth longer to compile, and runs no faster. What the user has chosen holds.
+_CPU_OPTIONS = {
+    name: x
+    for name, x in {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 2}.items()
+    if name not in os.environ.get("XLA_FLAGS", "")
+}
 
 
 def first_state(loop: Loop, jax_env: Env | None, agent: Any, key: jax.Array) -> RunState:
