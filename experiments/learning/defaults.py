@@ -49,7 +49,7 @@ ROWS = [
     ("TQC", "continuous", "env", 1_600),
     ("REDQ", "continuous", "env", 1_300),
     ("DroQ", "continuous", "env", 1_080),
-    ("CQL", "continuous", "random", 1_200),
+    ("CQL", "continuous", "random", 600),
 ]
 
 

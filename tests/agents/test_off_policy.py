@@ -38,6 +38,20 @@ def test_droq_moves_its_targets_at_each_update_and_its_actor_after_the_delay():
     assert moved(second.nets.log_alpha, third.nets.log_alpha)
 
 
+@pytest.mark.parametrize(("kind", "scale"), [(TD3, 0.1), (CrossQ, 0.01), (TQC, 0.01), (DroQ, 0.01)])
+def test_last_layers_begin_small_but_not_in_a_preset(kind, scale):
+    agent, specs = kind(hidden=(4,)), (Box((2,)), Box((1,), low=-1, high=1))
+    small, usual = (
+        jrl.agents.trainable(x.init(KEY, *specs).nets)
+        for x in (agent, agent.replace(output_scale=1.0))
+    )
+    for role in ("actor", "critic"):
+        for name, weight in small[role].items():
+            factor = scale if name.endswith("layers.1.kernel") else 1
+            assert_allclose(weight, factor * usual[role][name], rtol=1e-6)
+    assert {kind.preset(name).output_scale for name in kind.presets()} == {1}
+
+
 def test_rlpd_has_layer_norm_in_its_ten_critics_only():
     weights = weights_of(SAC.preset("rlpd", hidden=(4,), critic_hidden=[6]))
     assert weights["critic"]["critic.members.mlp.norms.0.scale"].shape == (10, 6)

@@ -25,12 +25,13 @@ class CrossQ(SAC):
             a `"batch"` norm before each activation. See `jrl.networks.MLP`.
     """
 
+    output_scale: float = 0.01
     policy_delay: int = 3
     batch_norm: Literal["crossq", "renorm", "batch"] = static("crossq", needs="make_networks")
 
     PRESETS = {
         "classic_control": CLASSIC_CONTROL,
-        "mujoco": {"critic_hidden": (2048, 2048), "warmup_steps": 5_000},
+        "mujoco": {"critic_hidden": (2048, 2048), "warmup_steps": 5_000, "output_scale": 1.0},
     }
 
     _takes_discrete_actions = False

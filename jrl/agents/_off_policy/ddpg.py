@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import optax
 from flax import nnx
 from jax.tree_util import Partial
 
@@ -26,15 +25,18 @@ class DDPG(OffPolicyAgent):
     Attributes:
         num_critics: The size of the ensemble.
         exploration_noise: The deviation of the noise on actions, in halves of their range.
+        output_scale: A factor on the first weights of each network's last layer. A small one keeps
+            the actor from following a random critic to where Q is flat. With a much smaller one, a
+            high `learning_rate` drives the actor to the action's bounds.
     """
 
-    learning_rate: Scalar | optax.Schedule = 1e-3
     scale_small_rewards: bool = True
     num_critics: int = static(1, least=1, needs="make_networks")
     exploration_noise: Scalar = traced(0.1, NON_NEGATIVE, needs="env")
+    output_scale: float = static(0.1, NON_NEGATIVE, needs="make_networks")
 
     def make_networks(self, observation_spec: Spec, action_spec: Spec, rngs: nnx.Rngs) -> Nets:
-        options = self.mlp_options(rngs)
+        options: dict[str, Any] = {"output_scale": self.output_scale} | self.mlp_options(rngs)
         return Networks(
             actor=make_actor(observation_spec, action_spec, kind="deterministic", **options),
             critic=make_critics(observation_spec, action_spec, count=self.num_critics, **options),
@@ -68,7 +70,7 @@ class TD3(DDPG):
     policy_noise: Scalar = traced(0.2, NON_NEGATIVE)
     noise_clip: Scalar = traced(0.5, LIMIT)
 
-    PRESETS = {"mujoco": {"learning_rate": 3e-4, "warmup_steps": 25_000}}
+    PRESETS = {"mujoco": {"warmup_steps": 25_000, "output_scale": 1.0}}
 
     def loss(self, state: AgentState, batch: Batch, key: jax.Array) -> Loss:
         return losses.td3(state.nets, state.targets, batch, key, **self.loss_options(state))

@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 from jrl import losses
-from jrl._common.ranges import check_range
+from jrl._common.ranges import NON_NEGATIVE, check_range
 from jrl.agents._base.off_policy import OffPolicyAgent, delaying_the_actor
 from jrl.agents._base.settings import check_widths, static, traced
 from jrl.agents._base.state import AgentState
@@ -18,8 +18,14 @@ from jrl.losses import Info, Loss, Nets, PerDimension
 from jrl.networks import Networks, make_actor, make_critics
 from jrl.specs import Discrete, Spec
 
-CLASSIC_CONTROL = {"hidden": (64, 64), "gamma": 0.98, "batch_size": 128, "warmup_steps": 200}
-_MUJOCO = {"learning_rate": 3e-4, "warmup_steps": 5_000}
+CLASSIC_CONTROL = {
+    "hidden": (64, 64),
+    "gamma": 0.98,
+    "batch_size": 128,
+    "warmup_steps": 200,
+    "output_scale": 1.0,
+}
+_MUJOCO = {"learning_rate": 3e-4, "warmup_steps": 5_000, "output_scale": 1.0}
 _REDQ = _MUJOCO | {"updates_per_step": 20.0, "policy_delay": 20}
 _ENTROPIES = {"hopper": -1.0, "half_cheetah": -3.0, "walker": -3.0, "ant": -4.0, "humanoid": -2.0}
 
@@ -34,6 +40,8 @@ class SAC(OffPolicyAgent):
         critic_hidden: The widths of the critics, if they are not `hidden`.
         critic_layer_norm: Whether the critics have layer norm, whatever `layer_norm` says.
         critic_dropout: The rate of dropout in the critics.
+        output_scale: A factor on the first weights of each network's last layer. A small one keeps
+            the actor from following a random critic to where Q is flat.
         policy_delay: The actor and α move once in so many updates. The targets move at each.
         alpha_init: The first entropy weight.
         fixed_alpha: Whether it stays there.
@@ -48,6 +56,7 @@ class SAC(OffPolicyAgent):
     critic_hidden: tuple[int, ...] | None = static(None, needs="make_networks")
     critic_layer_norm: bool = static(False, needs="make_networks")
     critic_dropout: float = static(0.0, (0, 1, "[)"), needs="make_networks")
+    output_scale: float = static(1.0, NON_NEGATIVE, needs="make_networks")
     policy_delay: int = static(1, least=1)
     alpha_init: Scalar = traced(1.0, needs="make_networks")
     fixed_alpha: bool = static(False)
@@ -75,9 +84,10 @@ class SAC(OffPolicyAgent):
             name = type(self).__name__
             why = " with 'sub_sample_len'" if name == "SAC" else ""
             raise ValueError(f"{name}{why} needs a vector of floats to act; got {action_spec}")
+        scale: dict[str, Any] = {"output_scale": self.output_scale}
         return Networks(
-            actor=make_actor(observation_spec, action_spec, **self.mlp_options(rngs)),
-            critic=make_critics(observation_spec, action_spec, **self.critic_options(rngs)),
+            actor=make_actor(observation_spec, action_spec, **scale | self.mlp_options(rngs)),
+            critic=make_critics(observation_spec, action_spec, **scale | self.critic_options(rngs)),
             log_alpha=jnp.log(self.alpha_init),
         )
 
@@ -157,6 +167,7 @@ class DroQ(SAC):
     sub_sample_len: int | None = 2
     critic_layer_norm: bool = True
     critic_dropout: float = 0.01
+    output_scale: float = 0.01
     policy_delay: int = 20
 
     PRESETS = {

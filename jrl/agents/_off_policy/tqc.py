@@ -23,13 +23,14 @@ class TQC(SAC):
     """
 
     num_critics: int = 5
+    output_scale: float = 0.01
     n_quantiles: int = static(25, least=1, needs="make_networks")
     top_quantiles_to_drop_per_net: int = static(2, least=0)
 
     PRESETS = {
         "classic_control": CLASSIC_CONTROL
         | {"num_critics": 2, "learning_rate": 2e-3, "anneal": True, "n_step": 3},
-        "mujoco": {"learning_rate": 3e-4, "critic_hidden": (512, 512, 512)},
+        "mujoco": {"learning_rate": 3e-4, "critic_hidden": (512, 512, 512), "output_scale": 1.0},
     }
 
     _takes_discrete_actions = False

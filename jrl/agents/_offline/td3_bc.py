@@ -1,7 +1,6 @@
 """TD3 with behaviour cloning, for offline data."""
 
 import jax
-import optax
 
 from jrl import losses
 from jrl._common.ranges import NON_NEGATIVE
@@ -22,7 +21,7 @@ class TD3BC(TD3):
             the env's units, as in TorchRL.
     """
 
-    learning_rate: Scalar | optax.Schedule = 3e-4
+    output_scale: float = 1.0
     alpha: Scalar = traced(2.5, NON_NEGATIVE)
     scale_cloning: bool = static(True)
 

@@ -45,6 +45,11 @@ for _name in _LEARN_Q.split():
     CHANGES.setdefault(_name, {})["scale_small_rewards"] = Change(False, True, False, revision=3)
 for _name in ("CQL", "IQL"):
     CHANGES[_name]["learning_rate"] = Change(3e-4, 1e-3, False, revision=3)
+for _name in ("CrossQ", "DroQ", "TQC"):
+    CHANGES[_name]["output_scale"] = Change(1.0, 0.01, False, revision=4)
+for _name in ("DDPG", "TD3"):
+    CHANGES[_name]["learning_rate"] = Change(1e-3, 3e-4, False, revision=4)
+    CHANGES[_name]["output_scale"] = Change(1.0, 0.1, False, revision=4)
 
 
 def completed(agent_name: str, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def test_a_stored_run_goes_on_as_it_would_have(name, tmp_path):
         jrl.results.load(path).runs[0].settings for path in (SAMPLES / name, directory)
     )
     learned = {"env"} if before.get("env") is None else set()  # 0.2 named only envs with an id.
+    learned |= {"output_scale"} - set(run.kept_settings)  # 0.2 had no such setting.
     assert {key for key in after if after[key] != before.get(key)} - learned == {"folder"}
 
 
