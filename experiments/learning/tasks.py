@@ -126,7 +126,6 @@ SBX_DROQ = {
 
 # Small networks and batches are enough for Pendulum, and cost a tenth of the defaults' time.
 ONLINE: dict[str, Any] = {"hidden": (64, 64)}
-AS_SB3: dict[str, Any] = ONLINE | {"learning_rate": 1e-3, "output_scale": 1.0}
 OFFLINE: dict[str, Any] = ONLINE | {"batch_size": 64, "learning_rate": 1e-3}
 # dm_control's task as TD-MPC2's authors run it: each action is held for two of 1,000 steps.
 # EnvPool pays one reward for the two, so the published returns are twice as large.
@@ -157,8 +156,9 @@ TASKS = (
     Task(A2C(), "CartPole-v1", 100_000, "SB3", num_envs=8),
     Task(DQN(n_step=10), "CartPole-v1", 100_000, "SB3", num_envs=8),
     Task(SAC(**ONLINE), "Pendulum-v1", 20_000, "SB3"),
-    Task(TD3(**AS_SB3), "Pendulum-v1", 20_000, "SB3"),
-    Task(DDPG(**AS_SB3), "Pendulum-v1", 20_000, "SB3"),
+    Task(TD3(**ONLINE), "Pendulum-v1", 20_000, "SB3"),
+    Task(DDPG(**ONLINE), "Pendulum-v1", 20_000, "SB3"),
+    Task(CrossQ(**ONLINE), "Pendulum-v1", 10_000, None, seeds=4),
     Task(REDQ(**ONLINE, batch_size=64), "Pendulum-v1", 10_000, None),
     Task(PPO(compute_dtype="bfloat16"), "CartPole-v1", 100_000, None, num_envs=8),
     Task(SAC(**ONLINE, compute_dtype="bfloat16"), "Pendulum-v1", 20_000, None, seeds=1),
