@@ -18,8 +18,7 @@ def with_compute_dtype(net: Tree, compute_dtype: ComputeDtype) -> Tree:
 
     With `"bfloat16"`, their inputs and weights are rounded for each product, in the gradient too.
     The weights, the results and all other layers stay float32. Forward-mode differentiation
-    (`jax.jvp`) is then not available. A CPU's convolutions round only their inputs and weights,
-    and multiply in float32, which is faster there.
+    (`jax.jvp`) is then not available. A CPU's convolutions stay float32, which is faster there.
 
     Examples:
         >>> net = with_compute_dtype(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), "bfloat16")

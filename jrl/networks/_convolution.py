@@ -123,8 +123,8 @@ def _convolve(images: jax.Array, kernel: jax.Array, options: Any) -> jax.Array:
         return _native(images, kernel, *options, dimension_numbers=_LAYOUT)
 
     def on_cpu(images: jax.Array, kernel: jax.Array) -> jax.Array:
-        if mixed:  # Converting the patches would cost more than a bfloat16 product saves.
-            images, kernel = _rounded(images), _rounded(kernel)
+        if mixed:  # Converting the images would cost more than a bfloat16 product saves.
+            images, kernel = images.astype(jnp.float32), kernel.astype(jnp.float32)
 
         def by_patches(images: jax.Array) -> jax.Array:
             patches = _patches(images, kernel.shape[:2], strides, padding)
@@ -145,12 +145,6 @@ def _native(
         images, kernel = images.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
     result = lax.conv_general_dilated(images, kernel, strides, padding, **options)
     return result.astype(jnp.float32) if mixed else result
-
-
-def _rounded(x: jax.Array) -> jax.Array:
-    """As float32, with the precision of bfloat16. The gradient is not rounded."""
-    x = x.astype(jnp.float32)
-    return x + lax.stop_gradient(lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7) - x)
 
 
 def _patches(images: jax.Array, window: Any, strides: Any, padding: Any) -> jax.Array:
