@@ -21,6 +21,7 @@ from jrl._common.flat import Flat
 from jrl.envs.adapters import within
 
 _LIBRARIES = sys.stdlib_module_names | {"flax", "jax", "jaxlib", "numpy", "optax", "torch"}
+_LIBRARIES |= {"tensordict", "torchrl"}
 _ATOMS = (bool, int, float, complex, str, bytes, type(None))
 _BOOKKEEPING = {"__annotations_cache__", "__slotnames__", "_abc_impl"}
 _OPAQUE = (jax.Array, types.CodeType, logging.Logger, io.IOBase)
@@ -44,7 +45,10 @@ class Snapshot:
         self._names: set[str] = set()
         self._modules: list[types.ModuleType] = []
         while self._pending:
-            self._enter(self._pending.pop())
+            try:
+                self._enter(self._pending.pop())
+            except Exception:  # A proxy can raise at any look, and may have changed.
+                self.places["a proxy"] = object()
             if len(self.objects) > _MOST_OBJECTS:
                 self.places["the rest"] = object()
                 break
@@ -86,7 +90,7 @@ class Snapshot:
         elif isinstance(value, JITTED | functools._lru_cache_wrapper):
             self._hold(place, vars(value)["__wrapped__"])
         elif isinstance(value, np.ndarray):
-            self.places[place] = hashlib.sha256(value.tobytes()).digest()
+            self.places[place] = hashlib.sha256(np.asarray(value).tobytes()).digest()
         elif isinstance(value, dict):
             self._hold(place, *value, *value.values())
         elif not isinstance(value, _OPAQUE):

@@ -1,6 +1,7 @@
 """A run never uses a program that was compiled before the user's latest edit."""
 
 import types
+import weakref
 
 import jax
 import numpy as np
@@ -70,3 +71,12 @@ def test_what_a_built_in_agents_schedule_reads_counts_too(monkeypatch):
     before = Snapshot(agent)
     monkeypatch.setitem(globals(), "SCALE", 2.0)
     assert before.is_outdated_by(Snapshot(agent))
+
+
+def test_values_that_raise_when_they_are_read_stop_nothing():
+    def holding(value):
+        return Snapshot(lambda: value)
+
+    assert id(np.ma.masked) in holding(np.ma.masked).places
+    dead = weakref.proxy(set())
+    assert holding(dead).is_outdated_by(holding(dead))
