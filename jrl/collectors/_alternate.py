@@ -39,18 +39,24 @@ def alternate(
     outer, _thread.host = getattr(_thread, "host", None), host  # An env may itself collect.
     try:
         while host.inputs is not None:
-            outputs = jax.block_until_ready(_loop(function, weights, static, host.inputs))
+            outputs = _enter(function, weights, static, host.inputs)
             if host.error is not None:
                 raise host.error
             if host.inputs is not None:
                 host.inputs = respond(outputs)
-    except jax.errors.JaxRuntimeError as error:
-        # Ctrl-C can strike in JAX's own code around the callback, which keeps only its text.
+    finally:
+        _thread.host = outer
+
+
+def _enter(*arguments: Any) -> Packed:
+    try:
+        return jax.block_until_ready(_loop(*arguments))
+    except Exception as error:
+        # Ctrl-C can strike in JAX's own code around the callback. That keeps only its text, in an
+        # error whose type depends on whether the program has run before.
         if "KeyboardInterrupt" in str(error):
             raise KeyboardInterrupt from None
         raise
-    finally:
-        _thread.host = outer
 
 
 # XLA turns to other threads when many operations are ready at once. With this schedule they wait

@@ -1,8 +1,7 @@
 """The loop around a host env: its transfers, its threads, and actions that are NaN."""
 
 import gc
-import os
-import signal
+import sys
 import threading
 
 import gymnasium
@@ -124,16 +123,28 @@ def test_an_envs_error_arrives_as_it_was_raised():
 
 
 def test_ctrl_c_is_a_keyboard_interrupt_wherever_it_strikes(request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    """It strikes at each call of a function in turn, over two steps of the env."""
     gc.disable()  # Python drops an interrupt that strikes in JAX's hook for the garbage collector.
     request.addfinalizer(gc.enable)
-    timers, policy = [], Partial(wide, jnp.ones((32, 32)))
-    env = watched(lambda reward: (timers and timers.pop().start()) or reward)
-    for delay in np.linspace(0.002, 0.02, 12):
-        timers.append(threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)))
+    request.addfinalizer(lambda: sys.setprofile(None))
+    struck, ahead, rewards = [], [], []
+
+    def strike(frame, event, _):
+        if event == "call" and not ahead.pop():
+            struck.append(frame.f_code)
+            raise KeyboardInterrupt
+
+    def reward(value):
+        rewards.append(value)
+        sys.setprofile(strike)
+        return value
+
+    env, policy = watched(reward), Partial(wide, jnp.ones((2, 2)))
+    while len(rewards) < 3:
+        ahead[:], rewards[:] = range(len(struck) + 1), ()
         with pytest.raises(KeyboardInterrupt):
-            jrl.collectors.rollout(env, policy, KEY, 200_000)
+            jrl.collectors.rollout(env, policy, KEY, 50)
+    assert any("buffer_callback" in code.co_filename for code in struck)
 
 
 @pytest.mark.parametrize("action", [0, 1])
