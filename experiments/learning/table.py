@@ -31,7 +31,7 @@ _TABLE = re.compile(r"(<!-- rows: (.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class Results:
-    """A file of finished runs, each scored over `episodes`. See `main` for `checkpoints`."""
+    """A file of finished runs, with `main`'s options."""
 
     file: Path = KEPT
     episodes: int = 100
@@ -42,17 +42,17 @@ class Results:
             return
         job = task.job(library, seed)
         located = dataclasses.replace(job, data=job.data and str(data.absolute() / job.data))
-        name = records.name_of(task.name, library, seed)
+        name, episodes = records.name_of(task.name, library, seed), self._episodes(task)
         with remote(library, located, threads=1) as call:
             if self.checkpoints and library == "jrl":
                 call("train", str(self.checkpoints.absolute() / name))
             else:
                 call("train")
-            score, curve = call("score", self.episodes), call("curve")
+            score, curve = call("score", episodes), call("curve")
         record = {
             "format_version": 1,
             "library": library,
-            "episodes": self.episodes,
+            "episodes": episodes,
             "return": score,
             "job": dataclasses.asdict(job),
             "machine": {"processor": machine()["processor"], "jrl": jrl.__version__},
@@ -73,7 +73,7 @@ class Results:
             old["settings"] = usual["settings"] | completed(job.algorithm, old["settings"])
             # Every task here has rewards of 1 or more, which are never scaled.
             old["settings"]["scale_small_rewards"] = task.agent.scale_small_rewards
-        return record if old == _plain(job) and record["episodes"] == self.episodes else None
+        return record if old == _plain(job) and record["episodes"] == self._episodes(task) else None
 
     def records(self, task: Task, library: str) -> list[dict[str, Any]]:
         stored = (self.stored(task, library, seed) for seed in range(task.seeds))
@@ -84,6 +84,8 @@ class Results:
         peer = task.peer or ""
         if task.own and task.own.steps != task.steps:
             peer += f", {task.own.steps:,} steps"
+        if task.published:
+            peer, theirs = f"published by {task.published[0]}", f"{_number(task.published[1])} | "
         return f"| {task.name} | {task.steps:,} | {task.changes} | {ours} | {peer} | {theirs} |"
 
     def with_tables(self, page: str) -> str:
@@ -93,11 +95,14 @@ class Results:
             start, pattern, end = marks.groups()
             tasks = [t for t in TASKS if re.search(pattern, t.name) and self.records(t, "jrl")]
             lines = [*HEADER.splitlines(), *map(self.row, tasks)]
-            if not any(self.records(task, task.peer) for task in tasks if task.peer):
+            if not any(t.published or (t.peer and self.records(t, t.peer)) for t in tasks):
                 lines = [line.rsplit("|", 4)[0] + "|" for line in lines]
             return "\n".join([start, *lines, "", end])
 
         return _TABLE.sub(fill, page)
+
+    def _episodes(self, task: Task) -> int:
+        return min(self.episodes, task.episodes)
 
     def _cells(self, task: Task, library: str) -> str:
         """The mean with its standard deviation, and each seed's return."""
@@ -125,7 +130,7 @@ def main(
 
     Args:
         only: A regular expression that selects rows, such as "PPO.*CartPole".
-        episodes: Evaluation episodes for each seed.
+        episodes: The most evaluation episodes for each seed. No row has more than 100.
         libraries: Those to run. With none, the table is only rebuilt from `output`.
         seeds: Run only so many of each row's seeds.
         again: Repeat finished runs too, and replace their results.

@@ -40,6 +40,8 @@ class Task:
         first_seed: That of jrl's first run. It is past any that a preset was tuned on.
         preset: The one that `agent` was made from.
         own: The peer's job, if it has settings of its own and not those of `agent`.
+        published: A source and its mean return after as many steps, in place of a peer.
+        episodes: The most that score a run.
     """
 
     agent: Agent
@@ -55,6 +57,8 @@ class Task:
     first_seed: int = 0
     preset: str | None = None
     own: Job | None = None
+    published: tuple[str, float] | None = None
+    episodes: int = 100
 
     @property
     def name(self) -> str:
@@ -89,6 +93,7 @@ def with_preset(kind: type[Agent], preset: str, env: str, steps: int, **more: An
 
 
 PENDULUM, CARTPOLE, CLASSIC = "Pendulum-v1", "CartPole-v1", "classic_control"
+CHEETAH, HOPPER, WALKER = "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"
 
 # The peers' tuned settings for these envs, from RL Baselines3 Zoo.
 ZOO_CROSSQ: dict[str, Any] = {"policy_delay": 2, "policy_kwargs": {"net_arch": [256, 256]}}
@@ -113,6 +118,9 @@ ZOO_PPO = {
     "sde_sample_freq": 4,
 }
 ZOO_SAC = {"learning_starts": 10_000}
+# The sizes and the warm-up of jrl's preset, but SBX's TQC always has two critics, and not five.
+SBX_TQC: dict[str, Any] = {"learning_starts": 1_000}
+SBX_TQC |= {"policy_kwargs": {"net_arch": {"pi": [256, 256], "qf": [512, 512, 512]}}}
 # The zoo has no DroQ for Pendulum. This is the size of jrl's preset.
 SBX_DROQ = {
     "learning_rate": 1e-3,
@@ -166,14 +174,17 @@ TASKS = (
     Task(IQL(**OFFLINE, expectile=0.9), "Pendulum-v1", 50_000, "d3rlpy", data=RANDOM),
     Task(CQL(**OFFLINE, num_random=4), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
     Task(TD3BC(**OFFLINE, scale_cloning=False), "Pendulum-v1", 50_000, "d3rlpy", data=REPLAY),
-    Task(PPO(), "Hopper-v5", 1_000_000, "SB3", num_envs=8, normalize=True),
+    Task(PPO(), HOPPER, 1_000_000, "SB3", num_envs=8, normalize=True),
     *(
-        with_preset(PPO, "mujoco", f"{name}-v5", 1_000_000, normalize=True)
-        for name in ("HalfCheetah", "Walker2d", "Hopper")
+        with_preset(PPO, "mujoco", env, 1_000_000, normalize=True, published=("CleanRL", earned))
+        for env, earned in ((CHEETAH, 1_443), (WALKER, 2_288), (HOPPER, 2_383))
     ),
-    with_preset(SAC, "mujoco", "HalfCheetah-v5", 100_000).beside("SBX", "SAC", ZOO_SAC),
-    with_preset(SAC, "mujoco", "Hopper-v5", 300_000).beside("SBX", "SAC", ZOO_SAC),
-    with_preset(TD3, "mujoco", "HalfCheetah-v5", 1_000_000),
+    with_preset(SAC, "mujoco", CHEETAH, 100_000).beside("SBX", "SAC", ZOO_SAC),
+    with_preset(SAC, "mujoco", HOPPER, 300_000).beside("SBX", "SAC", ZOO_SAC),
+    with_preset(DroQ, "mujoco", CHEETAH, 16_666, seeds=1, published=("SimbaV2", 4_271)),
+    with_preset(CrossQ, "mujoco", CHEETAH, 14_000, seeds=1, published=("SimbaV2", 2_527)),
+    with_preset(TQC, "mujoco", CHEETAH, 30_000, seeds=1).beside("SBX", "TQC", SBX_TQC),
+    with_preset(TD3, "mujoco", CHEETAH, 1_000_000, published=("CleanRL", 9_583)),
     Task(SAC(warmup_steps=2_500), **SWINGUP),
-    Task(TDMPC2(episodic=False, warmup_steps=2_500), **SWINGUP),
+    Task(TDMPC2(episodic=False, warmup_steps=2_500), **SWINGUP, episodes=10),
 )
