@@ -15,7 +15,9 @@ from torchrl.envs.transforms import AutoResetTransform
 
 from bridge.envs._entries import RAW_REWARD, Entry, Tree, action_entries, entries, split_observed
 from bridge.envs._masks import MASK, EntryMasks, SpecMasks
-from bridge.envs._transforms import GymWrappers, Scaling, settings_of, transforms_of, unscaled
+from bridge.envs._settings import settings_of
+from bridge.envs._transforms import GymWrappers, Scaling, transforms_of
+from bridge.envs._unscaled import unscaled
 from jrl._common.moments import Moments
 from jrl.batch import Batch
 from jrl.envs import Env
