@@ -48,6 +48,18 @@ def test_learns_from_a_datasets_slices_and_refuses_terminations_that_it_would_no
         train(AGENT.replace(episodic=False, horizon=2), data, steps=2)
 
 
+def test_a_start_keeps_what_its_actions_mean_or_is_refused(tmp_path):
+    agent, data = AGENT.replace(horizon=1), tiny.dataset(False)
+    offline = train(agent, data, steps=2, directory=tmp_path)
+    wider = data.with_action_spec(Box((1,), low=0, high=10))
+    message = r"were \[\[0.0\], \[2.0\]\], and are \[\[0.0\], \[10.0\]\]"
+    for start in (offline, tmp_path):
+        with pytest.raises(ValueError, match=message):
+            train(agent, wider, steps=2, start=start)
+    frozen = train(agent.replace(learning_rate=0.0), data, steps=2, start=tmp_path)
+    assert bits(frozen.policy(tiny.STATES, KEY)) == bits(offline.policy(tiny.STATES, KEY))
+
+
 def test_a_plan_earns_nothing_after_a_predicted_termination():
     """A larger action earns more at once, but one above 0 ends an episode that pays for ever."""
 

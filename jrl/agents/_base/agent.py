@@ -57,6 +57,8 @@ class Agent(Settings, abc.ABC):
         learns_from: What `jrl.train` may feed it: its latest `"rollouts"`, a `"replay"` buffer
             that it fills from an env, or stored `"data"`. A class declares this.
         PRESETS: Settings for families of tasks, by name. A class declares these too.
+        tied_to_bounds: A class declares it if its networks' actions are relative to `state.bounds`.
+            `jrl.train` then refuses a `start` that had other bounds.
         networks: Your own networks, in place of those that `make_networks` builds. They are copied.
             Give a function `(observation_spec, action_spec, key) -> nets`, so that seeds differ.
         hidden: The widths of the MLPs that the agent builds.
@@ -85,6 +87,7 @@ class Agent(Settings, abc.ABC):
     learns_from: ClassVar[Experience] = ()
     # To change a default or a preset, enter it in `changed_defaults`, so that stored runs resume.
     PRESETS: ClassVar[Presets] = {}
+    tied_to_bounds: ClassVar[bool] = False
 
     networks: Any = None
     hidden: tuple[int, ...] = static((256, 256), needs="make_networks")
@@ -383,7 +386,8 @@ class Agent(Settings, abc.ABC):
         if self.layer_norm and not any(isinstance(layer, nnx.LayerNorm) for layer in layers):
             raise ValueError(
                 "'layer_norm' is True, but the networks have no LayerNorm. It reaches those that "
-                "are built with the agent's 'mlp_options'; build your own with one."
+                "are built with the agent's 'mlp_options'; build your own with one, or pass "
+                "layer_norm=False."
             )
         if not memories(nets):
             self._refuse_memory_settings()

@@ -75,6 +75,7 @@ class TDMPC2(OffPolicyAgent):
     min_std: Scalar = traced(0.05, (0, math.inf, "[)"))
     max_std: Scalar = traced(2.0, (0, math.inf, "()"))
 
+    tied_to_bounds = True
     PRESETS = {
         "classic_control": {
             "hidden": (64, 64),

@@ -129,7 +129,12 @@ class Earlier:
                 "'start' has learned from scaled rewards: set scale_small_rewards=True"
             )
         learned = fill(arrays, "agent", fresh.replace(optimizer={}, bounds=None), "'start'")
-        if changed := self._network_changes(plan, learned):
+        changed = self._network_changes(plan, learned)
+        if plan.agent.tied_to_bounds:
+            old = [np.asarray(arrays.get(f"agent.bounds.{i}")).tolist() for i in (0, 1)]
+            if old != (new := [np.asarray(x).tolist() for x in fresh.bounds]):
+                changed.append(f"the action's low and high were {old}, and are {new}")
+        if changed:
             raise ValueError(
                 f"'start' has other networks: {'; '.join(changed)}. Their settings and the "
                 "action's bounds must be the same. On a dataset, pass action_spec=env.action_spec."
