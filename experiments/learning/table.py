@@ -171,6 +171,8 @@ def draw(results: Results, tasks: list[Task], path: Path) -> None:
             for seed, record in enumerate(results.records(task, library)):
                 points, label = np.reshape(record["curve"], (-1, 2)).T, None if seed else library
                 axes.plot(*points, color=color, alpha=0.7, linewidth=1, label=label)
+        if task.published:
+            axes.plot(task.steps, task.published[1], "*", color="tab:orange", label="published")
         axes.set_title(f"{type(task.agent).__name__}, {task.env}", fontsize="medium")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.legend(loc="lower right", fontsize="small")
