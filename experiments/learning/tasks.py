@@ -183,7 +183,7 @@ TASKS = (
     with_preset(SAC, "mujoco", HOPPER, 300_000).beside("SBX", "SAC", ZOO_SAC),
     with_preset(DroQ, "mujoco", CHEETAH, 16_666, seeds=1, published=("SimbaV2", 4_271)),
     with_preset(CrossQ, "mujoco", CHEETAH, 14_000, seeds=1, published=("SimbaV2", 2_527)),
-    with_preset(TQC, "mujoco", CHEETAH, 20_000, seeds=1).beside("SBX", "TQC", SBX_TQC),
+    with_preset(TQC, "mujoco", CHEETAH, 35_000, seeds=1).beside("SBX", "TQC", SBX_TQC),
     with_preset(TD3, "mujoco", CHEETAH, 1_000_000, published=("CleanRL", 9_583)),
     Task(SAC(warmup_steps=2_500), **SWINGUP),
     Task(TDMPC2(episodic=False, warmup_steps=2_500), **SWINGUP, episodes=10),
