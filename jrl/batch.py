@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jrl._common.counts import check_count
+from jrl._common.pytrees import pytree
 
 __all__ = ["Batch", "History", "as_history", "get", "per_sample"]
 
@@ -33,7 +34,7 @@ MASK_KEYS = ("mask", "collector.mask", "shifted_valid")
 _REQUIRED: Any = object()
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class History:
     """Observations with their past: what a network with memory takes in place of an observation.

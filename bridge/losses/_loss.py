@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jrl import estimators
 from jrl._common.fixed import as_leaves
+from jrl._common.pytrees import pytree
 from jrl.batch import MASK_KEYS, Batch, Shape, key_name, padding_mask, per_sample
 from jrl.losses import Loss, Nets
 from jrl.networks import Networks
@@ -96,7 +97,7 @@ class BatchSchema:
         return jnp.broadcast_to(jnp.reshape(x, shape + (1,) * len(self.team)), shape + self.team)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Estimator:
     """TorchRL's advantage estimators, all as GAE: TD(0) has λ = 0, and TD(1) has λ = 1.
@@ -163,7 +164,7 @@ class Estimator:
         return {"advantage": advantage, "value_target": target, "state_value": v}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class ConvertedLoss:
     """`(nets, targets, batch, key) -> (total, info)`, on a batch with TorchRL's keys.

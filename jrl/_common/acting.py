@@ -12,6 +12,7 @@ import numpy as np
 from jrl._common.flat import Flat
 from jrl._common.masks import MASK, mask_in
 from jrl._common.moments import Normalizer, standardize
+from jrl._common.pytrees import pytree
 from jrl.batch import CRITIC_ONLY, key_name
 from jrl.specs import Box, Discrete, Spec, entries
 
@@ -62,7 +63,7 @@ def _static(default: Any) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class CompletePolicy(Wrapper):
     """A policy with all that stands between it and an env: normalisers, masks and bounds.

@@ -8,6 +8,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jrl._common.pytrees import pytree
+
 NUMBERS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, bool, int, float)
 
 
@@ -26,7 +28,7 @@ class Structure:
 _structure = functools.lru_cache(maxsize=1024)(Structure)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Flat:
     """A pytree's numbers, which are traced, and the rest of it, which is compiled in.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jrl._common.pytrees import pytree
 from jrl.batch import Shape
 from jrl.specs import Spec
 
@@ -38,7 +39,7 @@ class RunningMoments(NamedTuple):
     count_error: Any
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Normalizer:
     """Fixed statistics, as a policy holds them: `Moments` or None for each leaf it observes."""

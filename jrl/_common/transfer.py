@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl._common.device_memory import default_device
+from jrl._common.pytrees import pytree
 
 _WORD = 4
 
@@ -34,7 +35,7 @@ class Packing(NamedTuple):
         return self.fields[-1][-1] * _WORD
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Packed:
     """A pytree of arrays as one array of 32-bit words."""

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jrl._common.acting import Wrapper, call, has_extras
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch, History, Scalar
 from jrl.collectors import Policy
 from jrl.distributions import Categorical, PerAgent, masked
@@ -124,7 +125,7 @@ def with_noise(policy: Policy) -> Policy:
     return _Rekeyed(policy) if is_stochastic(policy) else policy
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Remembering:
     policy: Policy
@@ -142,7 +143,7 @@ class _Remembering:
         return output | {"next": {"carry": after}}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Rekeyed(Wrapper):
     policy: Policy

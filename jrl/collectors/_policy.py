@@ -9,6 +9,7 @@ import jax
 from jrl import specs
 from jrl._common.acting import call, has_extras, takes_carry
 from jrl._common.flat import NUMBERS, Flat
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch, key_name
 from jrl.envs import Env
 from jrl.envs.adapters import check_policy
@@ -48,7 +49,7 @@ def act(
     return output
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class RandomPolicy:
     """Samples the action spec."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jrl._common.pytrees import pytree
 from jrl.datasets._io.files import by_reference
 
 STACK = 4
@@ -60,7 +61,7 @@ class Frames:
         return [(self.pieces[p], o) for p, o in zip(pieces.tolist(), offsets.tolist(), strict=True)]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class DeviceFrames:
     """`Frames` as one array, `[rows, height, width]`, stacked inside the compiled program."""

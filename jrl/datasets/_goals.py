@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch
 from jrl.datasets._samples import Samples
 from jrl.datasets._table import Table, gather
@@ -36,7 +37,7 @@ class Relabelled(Samples):
         return f"Relabelled({len(self):,} transitions)"
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class GoalTable:
     """A table, and for each of its transitions how many of its episode are `left` after it."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from jrl._common.counts import check_count
 from jrl._common.prefetch import background
+from jrl._common.pytrees import pytree
 from jrl._common.shards import Mesh
 from jrl.batch import Batch
 from jrl.datasets._sharded import ShardedTable
@@ -137,7 +138,7 @@ class Samples:
         return DeviceDataset(jax.device_put(self._source.compact(), device), self._normalized)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DeviceDataset:
     """Transitions or windows on a device: a pytree to pass into `jit`, `scan` and `vmap`.

@@ -9,12 +9,13 @@ import numpy as np
 
 from jrl._common import shards as _shards
 from jrl._common.device_memory import require_room
+from jrl._common.pytrees import pytree
 from jrl._common.shards import WHOLE, Mesh
 from jrl.batch import Batch
 from jrl.datasets._table import SampleTable, draw_indices
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class ShardedTable:
     """N samples on D devices, of which device d has those from d N / D up to (d + 1) N / D.

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl._common.files import require_memory
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch
 from jrl.datasets._frames import STACK, DeviceFrames, Frames
 from jrl.datasets._io.files import by_reference
@@ -68,7 +69,7 @@ def row_bytes(tree: Any) -> int:
     return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Table:
     """N transitions that point into stored rows, so that no observation is held twice.

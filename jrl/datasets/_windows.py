@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jrl._common.counts import check_count
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch
 from jrl.datasets._samples import Samples
 from jrl.datasets._table import Table, gather
@@ -36,7 +36,7 @@ class WindowShape:
             check_count(getattr(self, name), name, least)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class WindowTable:
     """M windows over a table.
@@ -113,7 +113,7 @@ class WindowTable:
         return dataclasses.replace(self, table=self.table.compact())
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class SliceTable(WindowTable):
     """Windows without padding, which hold `horizon` whole transitions."""

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jrl._common.pytrees import pytree
 from jrl.batch import Shape
 from jrl.distributions._families import Categorical, SampleShape, ending_in
 from jrl.specs import Box, Discrete
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Joint:
     """Independent distributions, one for each leaf of an action spec, as `JointActor` returns.

@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jrl._common.pytrees import pytree
 from jrl.distributions._families import SampleShape
 
 Groups: TypeAlias = tuple[tuple[str, ...], ...]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class PerAgent:
     """Independent distributions for the agents of a team, as a `TeamActor` returns.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch, Scalar, get
 from jrl.distributions import Distribution
 from jrl.losses._pieces import (
@@ -23,7 +24,7 @@ from jrl.losses._pieces import (
 from jrl.losses._roles import frozen_critic, policy_at, sample_actions, trainable
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class PerDimension:
     """A `target_entropy` that is multiplied by the size of a continuous action.

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jrl._common.counts import check_count
 from jrl._common.device_memory import require_room
 from jrl._common.dtypes import narrow
+from jrl._common.pytrees import pytree
 from jrl._common.span import Span
 from jrl.batch import Batch, Scalar
 from jrl.replay import _base, _saving
@@ -27,7 +28,7 @@ from jrl.replay._schema import Schema
 from jrl.replay._store import Store
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(eq=False, repr=False)
 class Buffer(_base.BaseBuffer):
     """A replay buffer that is a pytree of device arrays, for use inside `jit`, `scan` and `vmap`.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jrl._common.counts import check_count
+from jrl._common.pytrees import pytree
 from jrl._common.ranges import check_range
 from jrl.batch import Batch, Scalar, get
 from jrl.replay._ops import Array, Ops, expand
@@ -19,7 +20,7 @@ from jrl.replay._store import Store
 _STATIC = {"static": True}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Goals:
     """Gives sampled transitions goals that were reached (Andrychowicz et al., 2017).

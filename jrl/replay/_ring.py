@@ -3,12 +3,11 @@
 import dataclasses
 from collections.abc import Callable
 
-import jax
-
+from jrl._common.pytrees import pytree
 from jrl.replay._ops import Array, Ops
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass
 class Ring:
     """The `size` rows before `cursor` are held, going round the end of `capacity` rows.

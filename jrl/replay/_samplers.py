@@ -9,6 +9,7 @@ import numpy as np
 
 from jrl._common.counts import check_count
 from jrl._common.permutation import ROUNDS
+from jrl._common.pytrees import pytree
 from jrl.batch import Scalar
 from jrl.replay import _shuffle, _sum_tree
 from jrl.replay._ops import Array, Ops, any_set
@@ -48,7 +49,7 @@ class Sampler:
         raise NotImplementedError
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Uniform(Sampler):
     """Independent draws, each held row as likely as another. TorchRL: `RandomSampler`."""
@@ -59,7 +60,7 @@ class Uniform(Sampler):
         return {}, {"index": ring.slot(ops, ops.below(rng, ring.size, count))}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class WithoutReplacement(Sampler):
     """Shuffled epochs. TorchRL: `SamplerWithoutReplacement`.
@@ -89,7 +90,7 @@ class WithoutReplacement(Sampler):
         return {"seed": seed, "position": position}, {"index": index}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Prioritized(Sampler):
     """Prioritised replay (Schaul et al., 2016). TorchRL: `PrioritizedSampler`.
@@ -157,7 +158,7 @@ class Prioritized(Sampler):
             return _sum_tree.clip(ops, state["sums"], (priority + self.eps) ** self.alpha)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Slices(Sampler):
     """Runs of `length` steps of one env and one episode, as `[batch_size, length, ...]`.

@@ -16,6 +16,7 @@ import numpy as np
 
 from jrl._common import shards as _shards
 from jrl._common.counts import check_count
+from jrl._common.pytrees import pytree
 from jrl._common.shards import WHOLE, Mesh
 from jrl._common.span import Span
 from jrl.batch import Batch, Scalar
@@ -34,7 +35,7 @@ _MOST_TRANSITIONS = 2**30  # Indices and their sums fit int32.
 _PIECE_BYTES = 2**26
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(eq=False, repr=False)
 class ShardedBuffer(Buffer):
     """A `Buffer` whose envs are dealt out over a mesh, so that capacity grows with the devices.

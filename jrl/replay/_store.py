@@ -8,6 +8,7 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
+from jrl._common.pytrees import pytree
 from jrl.batch import MASK_KEYS, Batch, Shape
 from jrl.replay._frames import FrameStack, Pool
 from jrl.replay._ops import Array, Ops, any_set, expand
@@ -17,7 +18,7 @@ from jrl.replay._schema import Schema
 Allocate: TypeAlias = Callable[[Shape, np.dtype], Array]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass
 class Store:
     """The data of a buffer.

@@ -9,6 +9,7 @@ import jax
 from jrl import envs
 from jrl._common.acting import CompletePolicy, Wrapper, batch_shape, has_extras, with_blanks
 from jrl._common.masks import as_mask
+from jrl._common.pytrees import pytree
 from jrl.collectors import Policy
 from jrl.envs.adapters import NormalizedInside, count_maps, has_layer
 from jrl.networks import TeamActor, TeamQ
@@ -54,7 +55,7 @@ def _is_team(node: Any) -> bool:
     return isinstance(node, TeamActor | TeamQ)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _AgentPolicy(Wrapper):
     policy: CompletePolicy

@@ -5,11 +5,12 @@ from typing import Any, Self
 
 import jax
 
+from jrl._common.pytrees import pytree
 from jrl.agents import AgentState
 from jrl.collectors import Policy
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class RunState:
     """All that a run needs to go on, as a pytree.
@@ -41,7 +42,7 @@ class RunState:
         return dataclasses.replace(self, **parts)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Run:
     """What training gives.

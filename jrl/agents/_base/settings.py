@@ -4,9 +4,8 @@ import dataclasses
 import inspect
 from typing import Any, ClassVar, Literal, Self, TypeAlias, dataclass_transform
 
-import jax
-
 from jrl._common.counts import check_count
+from jrl._common.pytrees import pytree
 from jrl._common.ranges import Range, check_range
 
 Need: TypeAlias = Literal["make_networks", "memory", "env", "discrete", "continuous"]
@@ -73,7 +72,7 @@ class Settings:
             setattr(cls, name, new)
             annotations.setdefault(name, field.type)
         cls.__annotations__ = annotations
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
+        pytree(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):  # What is static must be hashable.

@@ -6,11 +6,12 @@ from typing import Any, Self
 import jax
 import optax
 
+from jrl._common.pytrees import pytree
 from jrl.losses import Nets
 from jrl.networks import Networks
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class AgentState:
     """All that an agent has learned, as a pytree.

@@ -13,6 +13,7 @@ from jax.tree_util import Partial
 
 from jrl import losses
 from jrl._common.counts import check_count
+from jrl._common.pytrees import pytree
 from jrl._common.ranges import FRACTION, NON_NEGATIVE
 from jrl.agents import policies
 from jrl.agents._base.off_policy import OffPolicyAgent
@@ -29,7 +30,7 @@ _ATARI = {"hidden": (), "frames": FrameStack(4), "batch_size": 32, "anneal": Fal
 _AS_IN_THE_PAPER = {"n_quantiles": None, "epsilon": 0.0, "exploration_fraction": 0.0}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _MeanOfQuantiles:
     nets: Nets

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch
 from jrl.losses import Nets, two_hot_mean
 from jrl.networks import rekey
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Planner:
     """Model-predictive path integral control in latent space. TorchRL: `TdMpc2Planner`.

@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jrl import losses
 from jrl._common import moments as _moments
 from jrl._common.flat import Flat
+from jrl._common.pytrees import pytree
 from jrl.agents import policies
 from jrl.agents._base.off_policy import OfflineAgent
 from jrl.agents._base.settings import static
@@ -34,7 +35,7 @@ from jrl.networks import (
 from jrl.specs import Discrete, Spec
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Scaling:
     """A cloning agent's `state.extra`.
@@ -237,7 +238,7 @@ class FlowBC(_Cloning):
         return self._chunked(state, draw, _as_it_is) if self.learns_from_windows else draw
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class _Draw:
     """A flow's action or, with a `horizon` above 1, its chunk."""

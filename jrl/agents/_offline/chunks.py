@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jrl._common.flat import Flat
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch, History
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Chunked:
     """Plans from the latest `history` observations, and follows each plan for `execute` steps.

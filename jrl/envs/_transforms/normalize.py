@@ -19,6 +19,7 @@ from jrl._common.moments import (
     standardize,
     standardize_batch,
 )
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch
 from jrl.envs._env import Env, Step, reward_spec
 from jrl.envs._transforms.base import Layer, RewardTransform, Transform, Wrapper, layers
@@ -174,7 +175,7 @@ def defer_normalization(env: Env) -> Env:
     )
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Scaler:
     """The scaling that `defer_normalization` left undone, as a pytree.

@@ -20,6 +20,7 @@ from jrl._common.device_memory import default_device, free_bytes
 from jrl._common.dtypes import narrow
 from jrl._common.flat import Flat
 from jrl._common.prefetch import background
+from jrl._common.pytrees import pytree
 from jrl._common.span import Span
 from jrl.batch import Batch, key_name
 from jrl.datasets import Dataset, DeviceDataset
@@ -33,7 +34,7 @@ _MOST_BYTES_ON_CPU = 2**31
 _ROUNDS_OF_INDICES = 256
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Rollouts:
     """Rollouts of the requested policy, each with the scaling that the env left to do."""
@@ -79,7 +80,7 @@ class HostRollouts:
             return self.rollouts.gather(jax.device_put(policy, self.device), collector)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Samples:
     """Samples of a dataset on the device, by the requested key."""

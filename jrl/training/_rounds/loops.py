@@ -21,6 +21,7 @@ from jax.sharding import Mesh
 
 from jrl import collectors, estimators, specs
 from jrl._common.flat import Flat
+from jrl._common.pytrees import pytree
 from jrl._common.span import Span
 from jrl.agents import AgentState
 from jrl.batch import Batch, shard_batch
@@ -224,7 +225,7 @@ class OnPolicy(Online):
         return _update_once(constants, state, rollout)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Drawn:
     """Stands in for a buffer on the host during one round, with the batches that it has drawn.

@@ -12,6 +12,7 @@ import numpy as np
 from jrl import collectors
 from jrl._common.flat import Flat
 from jrl._common.moments import add
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch, align, key_name
 from jrl.losses import Info
 from jrl.specs import Discrete
@@ -81,7 +82,7 @@ def _unique(name: str, owner: str) -> str:
     return f"{owner}_{name}" if name in _TAKEN or name.startswith("evaluation_") else name
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Totals:
     """The readings of many rounds, in two arrays, so that they reach the host in two transfers.

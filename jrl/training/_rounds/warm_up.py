@@ -10,11 +10,12 @@ import numpy as np
 from jrl import collectors, specs
 from jrl._common.acting import Wrapper
 from jrl._common.flat import Flat
+from jrl._common.pytrees import pytree
 from jrl.batch import Batch
 from jrl.specs import Box, Discrete
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class WarmingUp(Wrapper):
     """A policy that takes random legal actions while `active`. It records the same extras."""
