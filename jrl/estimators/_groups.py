@@ -33,5 +33,6 @@ def group_advantage(reward: ArrayLike, *, group_axis: int) -> jax.Array:
         )
     # The mean of equal numbers may be off by a rounding error, which the division would magnify.
     reward -= reward.min(group_axis, keepdims=True)
+    reward /= jnp.maximum(reward.max(group_axis, keepdims=True), 1)  # Lest the squares overflow.
     std = reward.std(group_axis, ddof=1, keepdims=True)
     return (reward - reward.mean(group_axis, keepdims=True)) / jnp.maximum(std, _MIN_STD)
