@@ -32,7 +32,8 @@ def group_advantage(reward: ArrayLike, *, group_axis: int) -> jax.Array:
             "expected an axis with at least 2 answers to compare"
         )
     # The mean of equal numbers may be off by a rounding error, which the division would magnify.
-    reward -= reward.min(group_axis, keepdims=True)
-    reward /= jnp.maximum(reward.max(group_axis, keepdims=True), 1)  # Lest the squares overflow.
+    # So the least becomes 0. A range above 1 becomes 1, by way of 16ths, so that nothing overflows.
+    reward = reward / 16 - reward.min(group_axis, keepdims=True) / 16
+    reward /= jnp.maximum(reward.max(group_axis, keepdims=True), 1 / 16)
     std = reward.std(group_axis, ddof=1, keepdims=True)
     return (reward - reward.mean(group_axis, keepdims=True)) / jnp.maximum(std, _MIN_STD)

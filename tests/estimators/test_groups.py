@@ -33,7 +33,7 @@ def test_a_group_needs_two_answers(axis):
         group_advantage(np.ones((4, 1)), group_axis=axis)
 
 
-@pytest.mark.parametrize("scale", [1e-3, 1e20, 1e30])
+@pytest.mark.parametrize("scale", [1e-3, 1e20, 3.4e38])
 def test_the_size_of_the_rewards_does_not_matter(scale):
     reward = np.array([-1, 0, 1], np.float32) * np.float32(scale)
     assert_allclose(group_advantage(reward, group_axis=0), [-1, 0, 1], atol=1e-6)
