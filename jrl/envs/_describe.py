@@ -95,6 +95,11 @@ def stable(value: Any) -> Any:
     return f"{name} ({_PYTHON}: {_checksum(parts)})" if parts else name
 
 
+def checksum_of_code(members: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """One for each function or value, under the version of Python for which they hold."""
+    return {_PYTHON: {name: _checksum(stable(x)) for name, x in members.items()}}
+
+
 def _checksum(parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

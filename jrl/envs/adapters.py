@@ -6,7 +6,7 @@
 from jrl._common.masks import as_mask, mask_in, mask_spec
 from jrl.envs._built import settings_in, settings_later, settings_of_vector
 from jrl.envs._code import within
-from jrl.envs._describe import checksum_of, hides_score, origin_of, without_times
+from jrl.envs._describe import checksum_of, checksum_of_code, hides_score, origin_of, without_times
 from jrl.envs._env import (
     admit_actions,
     agents_spec,

@@ -4,6 +4,7 @@ Functions are probed on fixed inputs. Unlike a digest of their code, that surviv
 JAX, a renamed class, and weights that each call of a script draws anew.
 """
 
+import dataclasses
 import hashlib
 import math
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ import optax
 from jrl import agents
 from jrl._common.flat import Flat
 from jrl.batch import Batch, History, key_name
+from jrl.envs.adapters import checksum_of_code
 from jrl.losses import Nets
 from jrl.networks import memories
 from jrl.specs import Box, Spec
@@ -119,6 +121,27 @@ def of_loss(plan: Plan, state: RunState) -> dict[str, list[float]]:
             return _as_lists(_gradients(Flat.of(agent), Flat.of(fixed), batch))
 
 
+def of_class(agent: agents.Agent) -> dict[str, dict[str, str]]:
+    """The code and the constants that the user's classes add to jrl's.
+
+    No probe finds every edit, such as one that acts only late in a run.
+    """
+    members: dict[str, list[Any]] = {}
+    covered = {"PRESETS", "_abc_impl", *(field.name for field in dataclasses.fields(agent))}
+    for kind in type(agent).__mro__:
+        if not kind.__module__.startswith("jrl."):
+            for name, x in vars(kind).items():
+                if name not in covered and not name.startswith("__"):
+                    members.setdefault(name, []).append(_function_of(x))
+    return checksum_of_code(members)
+
+
+def _function_of(member: Any) -> Any:
+    if isinstance(member, classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
 def _batch_shapes(plan: Plan, state: RunState) -> Batch:
     """Those of the batches that the agent's `update` gets in this run."""
     loop, agent, key = plan.loop, plan.agent, state.key
@@ -190,6 +213,16 @@ def digest(arrays: Iterable[Any]) -> str:
     for array in arrays:
         checksum.update(np.asarray(bits_of(array)).tobytes())
     return checksum.hexdigest()[:16]
+
+
+def edited_members(stored: dict[str, Any], given: dict[str, Any]) -> list[str]:
+    """Compare two results of `of_class`. Code can be compared only on one version of Python."""
+    return [
+        f"the agent's class has another '{name}'"
+        for python in stored.keys() & given.keys()
+        for name in sorted(stored[python].keys() | given[python].keys())
+        if stored[python].get(name) != given[python].get(name)
+    ]
 
 
 def differences(stored: dict[str, Any], given: dict[str, Any], name: str) -> list[str]:

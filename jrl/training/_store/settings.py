@@ -87,6 +87,7 @@ def describe(
         "networks": fingerprints.of_networks(state.agent.nets, *loop.specs.tree),
         "optimizer": fingerprints.of_optimizers(agent, state.agent.nets),
         "loss": {} if is_built_in else fingerprints.of_loss(plan, state),
+        "class": {} if is_built_in else fingerprints.of_class(agent),
         "env": _probe(source.env, earlier.get("env")),
         "evaluation.env": _probe(evaluation and evaluation.env, earlier.get("evaluation.env")),
     }
@@ -155,6 +156,7 @@ def conflicts(stored: dict[str, Any], given: dict[str, Any], plan: Plan) -> list
         probes |= {name: name for name in ("loss", "env", "evaluation.env")}
     for name, label in probes.items():
         found += fingerprints.differences(theirs.get(name, {}), ours[name], label)
+    found += fingerprints.edited_members(theirs.get("class", {}), ours["class"])
     names = [name for name in ("dataset", "prior_data") if name in theirs]
     return found + [f"'{name}' holds other rows" for name in names if theirs[name] != ours[name]]
 

@@ -97,6 +97,27 @@ def test_an_edited_loss_is_refused(tmp_path, base, options, make):
         run(1.1 if base is DQN else -1.0)
 
 
+def test_an_edit_that_shows_in_no_first_gradient_is_refused(tmp_path):
+    def kind(after=5, copies=False, **attributes):
+        class Late(DQN):
+            def loss(self, state, batch, key):
+                total, info = super().loss(state, batch, key)
+                return total * jnp.where(state.updates > after, self.boost, 1), info
+
+        if copies:
+            attributes["update_targets"] = lambda self, state: state.nets
+        return type("Mine", (Late,), {"boost": 2.0} | attributes)
+
+    def run(kind):
+        return train(kind(hidden=(4,)), tiny.dataset(True), steps=2, directory=tmp_path)
+
+    assert bits(run(kind()).state) == bits(run(kind()).state)
+    edits = {"loss": kind(after=9), "update_targets": kind(copies=True), "boost": kind(boost=3.0)}
+    for name, edited in edits.items():
+        with pytest.raises(ValueError, match=f"the agent's class has another '{name}'\\. "):
+            run(edited)
+
+
 def test_an_env_whose_functions_compute_something_else_is_refused(tmp_path):
     def run(gravity):
         def step(height, action, key):
