@@ -2,6 +2,7 @@
 
 import jax
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar
 from jrl.losses._checks import checked
 from jrl.losses._on_policy import ON_POLICY_STATIC, advantage_of, with_entropy_and_critic
@@ -10,7 +11,7 @@ from jrl.losses._roles import policy_at, stored_log_prob, trainable
 
 
 @checked("actor")
-@jax.jit(static_argnames=ON_POLICY_STATIC)
+@jit(static_argnames=ON_POLICY_STATIC)
 def a2c(
     nets: Nets,
     batch: Batch,

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jrl._common.function_leaves import functions_as_structure
+from jrl._common.pytrees import jitted_in
 from jrl._common.ranges import FINITE, FRACTION, LIMIT, NON_NEGATIVE, Range, check_range
 from jrl.batch import Batch, get
 from jrl.distributions import Categorical, Joint
@@ -90,7 +91,7 @@ def checked(scorer: str | None = None, **ranges: Range) -> Callable[[_Jitted], _
 
         # `jax.export` knows a jitted function by the first two.
         for method in ("lower", "trace", "eval_shape", "clear_cache"):
-            setattr(call, method, getattr(jitted, method))
+            setattr(call, method, getattr(jitted_in(jitted), method))
         return call
 
     return cast(Callable[[_Jitted], _Jitted], decorate)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jrl._common.counts import check_count
+from jrl._common.pytrees import jit
 from jrl._common.ranges import Range
 from jrl.batch import Batch, Scalar, get
 from jrl.distributions import Categorical
@@ -21,7 +22,7 @@ _VARIANCE: Range = (0, 1, "()")
 
 
 @checked("actor")
-@jax.jit(static_argnames=("loss_function", "reduction"))
+@jit(static_argnames=("loss_function", "reduction"))
 def bc(
     nets: Nets,
     batch: Batch,
@@ -67,7 +68,7 @@ def bc(
 
 
 @checked()
-@jax.jit(static_argnames="reduction")
+@jit(static_argnames="reduction")
 def flow_matching(
     nets: Nets, batch: Batch, key: jax.Array, *, reduction: Reduction = "mean"
 ) -> Loss:
@@ -115,7 +116,7 @@ def sample_flow(
 
 
 @checked(beta_start=_VARIANCE, beta_end=_VARIANCE)
-@jax.jit(static_argnames=("num_steps", "reduction"))
+@jit(static_argnames=("num_steps", "reduction"))
 def diffusion_bc(
     nets: Nets,
     batch: Batch,

@@ -8,6 +8,7 @@ from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
 from jrl._common.counts import check_count
+from jrl._common.pytrees import jit
 from jrl._common.ranges import FINITE, POSITIVE
 from jrl.batch import Batch, History, Scalar, get, per_sample
 from jrl.distributions import Distribution
@@ -48,7 +49,7 @@ _STATIC = ("num_random", "max_q_backup", "deterministic_backup", "with_lagrange"
 
 
 @checked(temperature=POSITIVE, low=FINITE, high=FINITE)
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, *_STATIC, "calibrate"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, *_STATIC, "calibrate"))
 def cql(
     nets: Nets,
     targets: Nets,
@@ -150,7 +151,7 @@ def cql(
 
 
 @checked("q")
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "double_dqn"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "double_dqn"))
 def discrete_cql(
     nets: Nets,
     targets: Nets,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, History, Scalar, align, get, padding_mask, per_sample
 from jrl.losses._checks import checked
 from jrl.losses._pieces import (
@@ -31,7 +32,7 @@ from jrl.losses._soft_actor import PerDimension, soft_actor
 
 
 @checked()
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "fixed_alpha"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "fixed_alpha"))
 def crossq(
     nets: Nets,
     batch: Batch,

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, get
 from jrl.losses._checks import checked
 from jrl.losses._pieces import (
@@ -30,7 +31,7 @@ from jrl.losses._roles import (
 
 
 @checked()
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "delay_actor"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "delay_actor"))
 def ddpg(
     nets: Nets,
     targets: Nets,

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, get
 from jrl.distributions import pick
 from jrl.losses._checks import checked
@@ -32,7 +33,7 @@ from jrl.losses._roles import (
 
 
 @checked("q")
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "double_dqn"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "double_dqn"))
 def dqn(
     nets: Nets,
     targets: Nets,
@@ -78,7 +79,7 @@ def dqn(
 
 
 @checked("q")
-@jax.jit(static_argnames=("double_dqn", "normalize_weights", "reduction"))
+@jit(static_argnames=("double_dqn", "normalize_weights", "reduction"))
 def distributional_dqn(
     nets: Nets,
     targets: Nets,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from jrl._common.pytrees import jit
 from jrl._common.ranges import check_choice
 from jrl.batch import Batch, Scalar, get
 from jrl.losses._checks import checked
@@ -30,7 +31,7 @@ Aggregation: TypeAlias = Literal["mean", "min"]
 
 
 @checked()
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "num_steps", "q_aggregation", "normalize_q_loss"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "num_steps", "q_aggregation", "normalize_q_loss"))
 def fql(
     nets: Nets,
     targets: Nets,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import optimization_barrier, stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl._common.ranges import check_choice
 from jrl.batch import Batch, Scalar, Shape, get
 from jrl.losses._checks import checked
@@ -18,7 +19,7 @@ Aggregation: TypeAlias = Literal["token_mean", "prompt_mean", "none"]
 
 
 @checked("actor")
-@jax.jit(static_argnames=("aggregation", "cispo"))
+@jit(static_argnames=("aggregation", "cispo"))
 def grpo(
     nets: Nets,
     batch: Batch,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, get
 from jrl.distributions import pick
 from jrl.losses._checks import checked
@@ -40,7 +41,7 @@ _MAX_WEIGHT = 100.0
 
 
 @checked()
-@jax.jit(static_argnames=OFF_POLICY_STATIC)
+@jit(static_argnames=OFF_POLICY_STATIC)
 def iql(
     nets: Nets,
     targets: Nets,
@@ -80,7 +81,7 @@ def iql(
 
 
 @checked("actor")
-@jax.jit(static_argnames=OFF_POLICY_STATIC)
+@jit(static_argnames=OFF_POLICY_STATIC)
 def discrete_iql(
     nets: Nets,
     targets: Nets,

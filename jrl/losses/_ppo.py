@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, get, key_name
 from jrl.distributions import Categorical, Joint, Normal, TanhNormal
 from jrl.losses._checks import checked
@@ -25,7 +26,7 @@ from jrl.losses._roles import policy_at, stored_log_prob, trainable
 
 
 @checked("actor")
-@jax.jit(static_argnames=ON_POLICY_STATIC)
+@jit(static_argnames=ON_POLICY_STATIC)
 def ppo(
     nets: Nets,
     batch: Batch,
@@ -149,7 +150,7 @@ def clipped_surrogate(
 
 
 @checked("actor")
-@jax.jit(static_argnames=ON_POLICY_STATIC)
+@jit(static_argnames=ON_POLICY_STATIC)
 def ppo_kl(
     nets: Nets,
     batch: Batch,

@@ -1,8 +1,8 @@
 """The regression of parallelised Q-learning."""
 
-import jax
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch
 from jrl.losses._checks import checked
 from jrl.losses._pieces import (
@@ -20,7 +20,7 @@ from jrl.losses._roles import at_action, q_values
 
 
 @checked("q")
-@jax.jit(static_argnames=("loss_function", "reduction"))
+@jit(static_argnames=("loss_function", "reduction"))
 def pqn(
     nets: Nets, batch: Batch, *, loss_function: Distance = "l2", reduction: Reduction = "mean"
 ) -> Loss:

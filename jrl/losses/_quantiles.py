@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jrl._common.counts import check_count
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, get
 from jrl.distributions import pick
 from jrl.losses._checks import checked
@@ -34,7 +35,7 @@ _STATIC = ("normalize_weights", "reduction")
 
 
 @checked("q")
-@jax.jit(static_argnames=(*_STATIC, "double_dqn"))
+@jit(static_argnames=(*_STATIC, "double_dqn"))
 def quantile_dqn(
     nets: Nets,
     targets: Nets,
@@ -83,7 +84,7 @@ def quantile_dqn(
 
 
 @checked()
-@jax.jit(static_argnames=(*_STATIC, "top_quantiles_to_drop_per_net", "fixed_alpha"))
+@jit(static_argnames=(*_STATIC, "top_quantiles_to_drop_per_net", "fixed_alpha"))
 def tqc(
     nets: Nets,
     targets: Nets,

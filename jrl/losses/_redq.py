@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jrl._common.counts import check_count
+from jrl._common.pytrees import jit
 from jrl._common.ranges import check_choice
 from jrl.batch import Batch, Scalar, get
 from jrl.losses._checks import checked
@@ -27,7 +28,7 @@ Form: TypeAlias = Literal["torchrl", "paper"]
 
 
 @checked()
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "sub_sample_len", "fixed_alpha", "form"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "sub_sample_len", "fixed_alpha", "form"))
 def redq(
     nets: Nets,
     targets: Nets,

@@ -1,7 +1,6 @@
 """The plain policy gradient."""
 
-import jax
-
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar
 from jrl.losses._checks import checked
 from jrl.losses._on_policy import advantage_of, value_term
@@ -10,7 +9,7 @@ from jrl.losses._roles import policy_at, stored_log_prob, trainable
 
 
 @checked("actor")
-@jax.jit(static_argnames=("loss_function", "reduction"))
+@jit(static_argnames=("loss_function", "reduction"))
 def reinforce(
     nets: Nets,
     batch: Batch,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, get
 from jrl.distributions import pick
 from jrl.losses._checks import checked
@@ -39,7 +40,7 @@ from jrl.losses._soft_actor import PerDimension, soft_actor
 
 
 @checked()
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "fixed_alpha"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "fixed_alpha"))
 def sac(
     nets: Nets,
     targets: Nets,
@@ -98,7 +99,7 @@ def sac(
 
 
 @checked("actor")
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "fixed_alpha"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "fixed_alpha"))
 def discrete_sac(
     nets: Nets,
     targets: Nets,

@@ -5,13 +5,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jrl._common.pytrees import jit
 from jrl.batch import Scalar, key_name
 from jrl.losses._checks import checked
 from jrl.losses._pieces import Nets
 
 
 @checked()
-@jax.jit
+@jit()
 def soft_update(nets: Nets, targets: Nets, *, tau: Scalar = 0.005) -> Nets:
     """target += tau · (online − target), for the roles that `targets` has. TorchRL: `SoftUpdate`.
 
@@ -36,7 +37,7 @@ def soft_update(nets: Nets, targets: Nets, *, tau: Scalar = 0.005) -> Nets:
 
 
 @checked()
-@jax.jit
+@jit()
 def periodic_update(
     nets: Nets, targets: Nets, step: ArrayLike, *, period: ArrayLike = 1000
 ) -> Nets:

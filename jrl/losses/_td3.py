@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, get
 from jrl.losses._checks import checked
 from jrl.losses._pieces import (
@@ -35,7 +36,7 @@ _STATIC = (*OFF_POLICY_STATIC, "delay_actor", "scale_noise")
 
 
 @checked()
-@jax.jit(static_argnames=_STATIC)
+@jit(static_argnames=_STATIC)
 def td3(
     nets: Nets,
     targets: Nets,
@@ -103,7 +104,7 @@ def td3(
 
 
 @checked()
-@jax.jit(static_argnames=(*_STATIC, "scale_cloning"))
+@jit(static_argnames=(*_STATIC, "scale_cloning"))
 def td3_bc(
     nets: Nets,
     targets: Nets,

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl._common.ranges import FINITE, FRACTION, NON_NEGATIVE, POSITIVE
 from jrl.batch import Batch, Scalar, Shape, get, padding_mask, per_sample
 from jrl.distributions import Normal, TanhNormal
@@ -35,7 +36,7 @@ from jrl.losses._roles import delayed, frozen_critic, stored_action, trainable
     scale_tau=FRACTION,
     vmax=POSITIVE,
 )
-@jax.jit(static_argnames="reduction")
+@jit(static_argnames="reduction")
 def tdmpc2(
     nets: Nets,
     targets: Nets,

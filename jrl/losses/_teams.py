@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jrl._common.pytrees import jit
 from jrl.batch import Batch, Scalar, Shape, get, padding_mask, per_sample
 from jrl.distributions import Categorical, masked, pick
 from jrl.losses._checks import checked
@@ -29,7 +30,7 @@ from jrl.losses._roles import at_action, delayed, frozen, policy_at, trainable
 
 
 @checked()
-@jax.jit(static_argnames=(*ON_POLICY_STATIC, "value_while_absent"))
+@jit(static_argnames=(*ON_POLICY_STATIC, "value_while_absent"))
 def mappo(
     nets: Nets,
     batch: Batch,
@@ -125,7 +126,7 @@ def _with_masks(batch: Batch, shape: Shape) -> tuple[Batch, Batch]:
 
 
 @checked()
-@jax.jit(static_argnames=(*OFF_POLICY_STATIC, "double_dqn"))
+@jit(static_argnames=(*OFF_POLICY_STATIC, "double_dqn"))
 def qmix(
     nets: Nets,
     targets: Nets,

@@ -4,10 +4,12 @@ import dataclasses
 import itertools
 
 import jax
+import numpy as np
 import pytest
 
 import jrl
 from jrl._common.pytrees import pytree
+from jrl.specs import Box
 
 
 @pytree
@@ -35,6 +37,32 @@ def test_each_subclass_of_an_agent_runs_its_own_code_under_jit():
 
     agents = [type("Mine", (jrl.agents.DQN,), {"number": number})() for number in range(150)]
     assert [int(number_of(agent)) for agent in agents] == list(range(150))
+
+
+def scaling_by(factor):
+    """A network of a class of its own, which JAX's `==` cannot tell from the others."""
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Scaling:
+        weight: float
+
+        def __call__(self, observation):
+            return factor * self.weight * observation
+
+    return jrl.Networks(actor=Scaling(np.float32(1)))
+
+
+def test_each_class_of_network_runs_its_own_code_in_a_loss_and_in_an_update():
+    batch = {"observation": np.ones((1, 1), "f"), "action": np.zeros((1, 1), "f")}
+    key, agent = jax.random.key(0), jrl.agents.BC()
+    for factor in range(60):
+        nets = scaling_by(factor)
+        assert jrl.losses.bc(nets, batch)[0] == factor**2
+        assert type(jrl.losses.soft_update(nets, nets).actor) is type(nets.actor)
+        state = agent.replace(networks=nets).init(key, Box((1,)), Box((1,)))
+        learned, _ = jax.eval_shape(agent.update, state, batch, key)
+        assert type(learned.nets.actor) is type(nets.actor)
 
 
 def test_objects_of_two_classes_never_have_one_structure():

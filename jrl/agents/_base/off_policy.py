@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 
 from jrl import losses
+from jrl._common.pytrees import jit
 from jrl._common.ranges import FRACTION, POSITIVE
 from jrl.agents._base.agent import Agent, Experience
 from jrl.agents._base.settings import static, traced
@@ -44,7 +45,7 @@ class OfflineAgent(Agent):
         """Whether a batch's observations have an axis of history that their spec does not."""
         return False
 
-    @jax.jit
+    @jit()
     def update(
         self, state: AgentState, batch: Batch, key: jax.Array, progress: Scalar = 0.0
     ) -> tuple[AgentState, Info]:

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.tree_util import Partial
 
 from jrl._common.permutation import permutation
+from jrl._common.pytrees import jit
 from jrl._common.ranges import FINITE, FRACTION, NON_NEGATIVE
 from jrl.agents import policies
 from jrl.agents._base.agent import Agent
@@ -65,7 +66,7 @@ class OnPolicyAgent(Agent):
         act = policies.sample_and_score if explore else policies.mode
         return Partial(act, select_roles(state.nets, "actor"))
 
-    @jax.jit
+    @jit()
     def update(
         self, state: AgentState, batch: Batch, key: jax.Array, progress: Scalar = 0.0
     ) -> tuple[AgentState, Info]:

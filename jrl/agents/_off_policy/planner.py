@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jrl._common.pytrees import pytree
+from jrl._common.pytrees import jit, pytree
 from jrl.batch import Batch
 from jrl.losses import Nets, two_hot_mean
 from jrl.networks import rekey
@@ -40,7 +40,7 @@ class Planner:
     num_pi_trajs: int = dataclasses.field(metadata={"static": True})
     explore: bool = dataclasses.field(metadata={"static": True})
 
-    @jax.jit
+    @jit()
     def __call__(self, observation: Any, key: jax.Array, carry: Any = None) -> Batch:
         planner = rekey(self, None)  # Dropout is for learning, and not for exploring.
         latent, (low, high) = planner.nets.encoder(observation), self.bounds

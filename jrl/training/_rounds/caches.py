@@ -2,12 +2,14 @@
 
 import gc
 import sys
+import types
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from jrl._common.flat import Flat
+from jrl._common.pytrees import JITTED, jitted_in
 from jrl.envs.adapters import layers
 from jrl.training._plan import Plan
 from jrl.training._rounds import edits, programs
@@ -37,7 +39,7 @@ def make_room_for(plan: Plan, also: Hashable = None) -> bool:
     code = edits.Snapshot(plan.agent)
     is_edited = _traced_code.is_outdated_by(code)
     if is_edited or (run not in _compiled_runs and len(_compiled_runs) >= _MOST_COMPILED_RUNS):
-        own = [x for x in code.objects.values() if is_edited and isinstance(x, edits.JITTED)]
+        own = [x for x in code.objects.values() if is_edited and isinstance(x, JITTED)]
         for function in _jitted_functions() + own:
             function.clear_cache()
         _compiled_runs.clear()
@@ -50,9 +52,10 @@ def make_room_for(plan: Plan, also: Hashable = None) -> bool:
 
 
 def _jitted_functions() -> list[Any]:
-    """Those that jrl's modules and classes define."""
+    """Those that jrl's modules and classes define, also inside a wrapper, as the losses are."""
     modules = [module for name, module in sys.modules.copy().items() if name.startswith("jrl.")]
     members = [x for module in modules for x in vars(module).values()]
     members += [x for owner in members if isinstance(owner, type) for x in vars(owner).values()]
     members += [*programs.ROUNDS.values(), *programs.HOST_ROUND.values()]
-    return [x for x in members if type(x) is edits.JITTED and x.__module__.startswith("jrl.")]
+    functions = [jitted_in(x) for x in members if type(x) in (JITTED, types.FunctionType)]
+    return [x for x in functions if x and x.__module__.startswith("jrl.")]

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from jrl._common.flat import Flat
+from jrl._common.pytrees import JITTED
 from jrl.envs.adapters import within
 
 _LIBRARIES = sys.stdlib_module_names | {"flax", "jax", "jaxlib", "numpy", "optax", "torch"}
@@ -26,7 +27,6 @@ _ATOMS = (bool, int, float, complex, str, bytes, type(None))
 _BOOKKEEPING = {"__annotations_cache__", "__slotnames__", "_abc_impl"}
 _OPAQUE = (jax.Array, types.CodeType, logging.Logger, io.IOBase)
 _MOST_OBJECTS = 100_000
-JITTED = type(jax.jit(abs))
 
 
 class Snapshot:

@@ -6,8 +6,10 @@ import weakref
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import jrl
+from jrl.agents import DQN
 from jrl.training._rounds.edits import Snapshot
 from tests.agents import tiny
 
@@ -80,3 +82,22 @@ def test_values_that_raise_when_they_are_read_stop_nothing():
     assert id(np.ma.masked) in holding(np.ma.masked).places
     dead = weakref.proxy(set())
     assert holding(dead).is_outdated_by(holding(dead))
+
+
+def test_an_edit_to_a_network_reaches_the_loss():
+    scale = [1.0]
+
+    class Scaled(nnx.Linear):
+        def __call__(self, x):
+            return scale[0] * super().__call__(x)
+
+    def first_loss():
+        agent = DQN(networks=jrl.Networks(q=Scaled(2, 2, rngs=nnx.Rngs(0))), gamma=0.0)
+        return jrl.train(agent, data, steps=1, progress=False).metrics["loss"][0]
+
+    data = tiny.dataset(True)
+    first_loss()
+    scale[0] = 0.0
+    edited = first_loss()
+    jax.clear_caches()
+    assert edited == first_loss()
