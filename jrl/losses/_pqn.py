@@ -33,8 +33,9 @@ def pqn(
         batch: Needs `value_target`, as `estimators.q_lambda` or `retrace` gives it.
 
     Examples:
-        >>> import jrl
+        >>> import jax
         >>> import jax.numpy as jnp
+        >>> import jrl
         >>> nets = jrl.Networks(q=jax.tree_util.Partial(jnp.multiply, jnp.array([5.0, 1.0])))
         >>> batch = {"observation": jnp.ones((1, 2)), "action": jnp.array([0])}
         >>> float(pqn(nets, batch | {"value_target": jnp.ones(1)})[0])
